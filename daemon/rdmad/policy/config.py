@@ -1,0 +1,137 @@
+"""The settings, as the config file gives them."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, PlainValidator, field_validator
+
+from rdmad.protocol.base import Flag, Id, Input
+from rdmad.protocol.connections import Depth, ServiceLevel, TrafficClass
+from rdmad.protocol.devices import DeviceName, ProfileName, SimulatedGid
+from rdmad.protocol.text import split_address
+
+_SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(%|b|[kmgt](?:i|ib|b)?)?\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Size:
+    """A number of bytes, or a share of the host's memory."""
+
+    fixed_bytes: int = 0
+    percent: Decimal = Decimal(0)
+
+    def of(self, host_bytes: int) -> int:
+        return self.fixed_bytes + int(host_bytes * self.percent / 100)
+
+    @classmethod
+    def parse(cls, value: object) -> "Size":
+        match = _SIZE.fullmatch(str(value)) if type(value) in (int, str) else None
+        if not match:
+            raise ValueError('should be a number of bytes, a size such as "64MiB", or a share such as "10%"')
+        number, unit = Decimal(match[1]), (match[2] or "b").lower()
+        if unit == "%":
+            if number > 100:
+                raise ValueError("should be at most 100%")
+            return cls(percent=number)
+        if unit == "b" and "." in match[1]:
+            raise ValueError("should be a whole number of bytes, or have a unit")
+        # A bare K, M or G counts in 1024s, as it does for systemd. Only KB, MB and GB count in 1000s.
+        step = 1000 if unit[1:] == "b" else 1024
+        return cls(fixed_bytes=int(number * step ** "bkmgt".index(unit[0])))
+
+
+def _check_address(text: str) -> str:
+    split_address(text)
+    return text
+
+
+SizeSetting = Annotated[Size, PlainValidator(Size.parse)]
+Address = Annotated[str, AfterValidator(_check_address)]
+Count = Annotated[int, Field(strict=True, ge=0, le=1 << 31)]
+Seconds = Annotated[float, Field(strict=True, gt=0, le=3600)]
+
+
+class Http(Input):
+    listen: Address = "127.0.0.1:9474"
+    token_file: Path | None = None
+    metrics_listen: Address | None = None
+
+
+class Sizing(Input):
+    send_wr: Depth = 64
+    recv_wr: Depth = 192
+    min_send_wr: Depth = 16
+    min_recv_wr: Depth = 48
+    queue_memory: SizeSetting = Size.parse("10%")
+    traffic_class: TrafficClass = 0
+    service_level: ServiceLevel = 0
+
+
+class Pool(Input):
+    reserve: SizeSetting = Size.parse("64MiB")
+    limit: SizeSetting = Size.parse("10%")
+    huge_pages: Flag = True
+
+
+class Admission(Input):
+    setups_per_device: int = Field(32, strict=True, ge=1, le=65_536)
+    wait_seconds: float = Field(5, strict=True, gt=0, le=8)  # Clients give up on a silent daemon after 10.
+    offer_seconds: Seconds = 15
+    rest_seconds: Seconds = 5
+
+
+class Devices(Input):
+    no_grants: list[Id] = []
+
+
+class Umad(Input):
+    max_bytes: SizeSetting = Size.parse("32MiB")
+    total_bytes: SizeSetting = Size.parse("1%")
+
+
+class SimulatedDevice(Input):
+    name: DeviceName
+    profile: ProfileName = "mlx5"
+    link_layer: Literal["infiniband", "ethernet"] | None = None
+    ports: int = Field(1, strict=True, ge=1, le=8)
+    numa_node: Count | None = None
+    max_qp: Count | None = None
+    max_mr: Count | None = None
+    max_inline: int | None = Field(None, strict=True, ge=0, le=1024)
+    max_total_wr: Count | None = None
+    memory: SizeSetting | None = None
+    memlock: SizeSetting | None = None
+    windows: Flag | None = None
+    gids: list[SimulatedGid] | None = Field(None, max_length=256)
+
+
+DEFAULT_SIMULATED_DEVICES: tuple[tuple[str, ProfileName], ...] = (("sim0", "mlx5"), ("sim1", "mlx5"), ("sim2", "mana"))
+
+
+class Simulate(Input):
+    device: list[SimulatedDevice] = Field(
+        default_factory=lambda: [SimulatedDevice(name=name, profile=kind) for name, kind in DEFAULT_SIMULATED_DEVICES],
+        max_length=1024,
+    )
+
+    @field_validator("device")
+    @classmethod
+    def _distinct_names(cls, devices: list[SimulatedDevice]) -> list[SimulatedDevice]:
+        for name, count in Counter(device.name for device in devices).items():
+            if count > 1:
+                raise ValueError(f"the name {name} is used {count} times")
+        return devices
+
+
+class Config(Input):
+    http: Http = Field(default_factory=Http)
+    sizing: Sizing = Field(default_factory=Sizing)
+    pool: Pool = Field(default_factory=Pool)
+    admission: Admission = Field(default_factory=Admission)
+    devices: Devices = Field(default_factory=Devices)
+    umad: Umad = Field(default_factory=Umad)
+    simulate: Simulate = Field(default_factory=Simulate)

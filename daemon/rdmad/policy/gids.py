@@ -1,0 +1,46 @@
+"""The choice of GID, by its properties and never by its slot."""
+
+from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv6Address
+from typing import NamedTuple
+
+from rdmad.protocol.devices import Gid, Port
+
+IpAddress = IPv4Address | IPv6Address
+
+
+class Route(NamedTuple):
+    """How this host reaches a peer. Only `peer` is sure to be known."""
+
+    peer: IpAddress
+    netdev: str | None = None
+    source: IpAddress | None = None
+
+
+def plain(address: IpAddress) -> IpAddress:
+    """An IPv4-mapped address as the IPv4 address that it stands for."""
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
+def is_routable(gid: Gid) -> bool:
+    return gid.type == "roce_v2" and not plain(gid.address).is_link_local
+
+
+def choose_gid(gids: Sequence[Gid], route: Route | None) -> Gid:
+    def rank(gid: Gid) -> tuple[bool, bool, bool, bool, bool, int]:
+        address = plain(gid.address)
+        same_family = address.version == (plain(route.peer).version if route else 4)
+        return (
+            gid.type == "roce_v1",  # It never crosses a router.
+            address.is_link_local,
+            not (route and address == route.source),
+            not same_family,
+            not (route and gid.netdev and gid.netdev == route.netdev),
+            gid.index,
+        )
+
+    return gids[0] if len(gids) == 1 else min(gids, key=rank)
+
+
+def owns_route(port: Port, route: Route) -> bool:
+    return route.netdev in port.netdevs or any(plain(gid.address) == route.source for gid in port.gids)

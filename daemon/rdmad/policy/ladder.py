@@ -1,0 +1,41 @@
+"""The ladder: which sizes a request tries, and what an errno means for it."""
+
+import errno
+from typing import NamedTuple
+
+from rdmad.protocol.base import errno_name
+from rdmad.protocol.reasons import Reason, Refusal
+
+# These calls come before any queue exists, so smaller queues cannot help them.
+STAGES_BEFORE_QUEUES = frozenset({"open", "open_device", "alloc_pd"})
+
+
+class Rung(NamedTuple):
+    send_wr: int
+    recv_wr: int
+
+    def __str__(self) -> str:
+        return f"{self.send_wr}/{self.recv_wr}"
+
+    def halved(self, floor: "Rung") -> "Rung | None":
+        """The next rung down, or None at the floor.
+
+        The ratio is kept because the program chose it to suit its traffic: a queue that shrank alone would starve
+        the other. The floor exists because a shallower queue stalls so often that TCP is the better transport.
+        """
+        lower = Rung(self.send_wr // 2, self.recv_wr // 2)
+        return None if lower.send_wr < floor.send_wr or lower.recv_wr < floor.recv_wr else lower
+
+
+def classify(error_number: int, stage: str) -> Refusal:
+    """What a failed verbs call means. It says only what the errno shows."""
+    failed = f"{stage} failed with {errno_name(error_number)}"
+    if error_number == errno.ENOMEM and stage in STAGES_BEFORE_QUEUES:
+        return Refusal(Reason.DEVICE_ERROR, f"{failed}, which smaller queues cannot cure")
+    if error_number == errno.ENOMEM:
+        return Refusal(Reason.NO_MEMORY, f"{failed}; the cause is unknown, as no limit in the books was reached")
+    if error_number == errno.EAGAIN:
+        return Refusal(Reason.CGROUP_LIMIT, f"{failed}: an rdma cgroup limit, or the device's keys, are exhausted")
+    if error_number in (errno.EMFILE, errno.ENFILE):
+        return Refusal(Reason.FD_LIMIT, f"{failed}: out of file descriptors")
+    return Refusal(Reason.DEVICE_ERROR, failed)

@@ -1,0 +1,238 @@
+"""The books: what each holder and device has, and whether the host can give more.
+
+Real exhaustion does not always end in ENOMEM. The kernel may kill another process instead, so the books refuse first.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rdmad.policy.device_account import DeviceAccount
+from rdmad.policy.pool import HolderPool, Plan, Run, Slab
+from rdmad.protocol.connections import SLAB_BYTES
+from rdmad.protocol.reasons import Reason, Refusal
+from rdmad.protocol.text import size_text
+
+# Empty slabs that a holder keeps for a while, so that closing and opening again registers nothing.
+MAX_SPARE_SLABS = 2
+# The share of a byte budget that any rung may use. The rest is for last rungs, so that late comers still get RDMA.
+OPEN_SHARE = 0.75
+
+
+@dataclass(slots=True)
+class Budget:
+    name: str
+    reason: Reason
+    limit_bytes: int
+    used_bytes: int = 0
+
+    def refusal(self, more_bytes: int, *, last_rung: bool) -> Refusal | None:
+        total = self.used_bytes + more_bytes
+        if more_bytes <= 0 or total <= self.limit_bytes * (1 if last_rung else OPEN_SHARE):
+            return None
+        kept = "; its last quarter is kept for the smallest rungs" if total <= self.limit_bytes else ""
+        use = f"{size_text(self.used_bytes)} of {size_text(self.limit_bytes)}"
+        return Refusal(self.reason, f"needs {size_text(more_bytes)} of {self.name}, which is at {use}{kept}")
+
+
+@dataclass(slots=True, eq=False)
+class HolderAccount:
+    pool: HolderPool = field(default_factory=HolderPool)
+    queue_bytes: int = 0
+    # One sum for all devices, as in the kernel: memory registered on two devices counts twice.
+    locked_bytes: int = 0
+    pinned_bytes: int = 0
+    pins: dict[str, tuple[DeviceAccount, int]] = field(default_factory=dict)
+
+
+class Price(NamedTuple):
+    """What one QP costs, rounding included."""
+
+    work_requests: int
+    queue_bytes: int
+    queues_are_locked: bool  # The driver keeps the queues in the holder's own pinned memory.
+    unpooled_bytes: int
+
+    @property
+    def locked_bytes(self) -> int:
+        return self.queue_bytes * self.queues_are_locked + self.unpooled_bytes
+
+
+@dataclass(slots=True, eq=False)
+class Holding:
+    """What one connection has: a QP on a device, blocks, both or neither."""
+
+    holder: HolderAccount
+    device: DeviceAccount | None = None
+    price: Price | None = None
+    runs: tuple[Run, ...] = ()
+
+
+class Ask(NamedTuple):
+    device: DeviceAccount
+    price: Price
+    block_size: int
+    blocks: int  # Ignored if the connection kept its blocks.
+    last_rung: bool
+    memlock_bytes: int | None
+
+
+def _memlock_refusal(holder: HolderAccount, more_bytes: int, limit_bytes: int | None) -> Refusal | None:
+    if limit_bytes is None or not more_bytes or holder.locked_bytes + more_bytes <= limit_bytes:
+        return None
+    return Refusal(
+        Reason.MEMLOCK,
+        f"needs {size_text(more_bytes)} ({more_bytes} bytes) of locked memory, but the holder's memlock limit is "
+        f"{size_text(limit_bytes)} ({limit_bytes} bytes) and {size_text(holder.locked_bytes)} of it is in use",
+    )
+
+
+def _region_refusal(device: DeviceAccount, more: int) -> Refusal | None:
+    in_use = device.mrs + device.unmanaged_mrs
+    if not more or in_use + more <= device.max_mr:
+        return None
+    return Refusal(Reason.NO_MEMORY, f"needs {more} more memory regions, and {in_use} of {device.max_mr} are in use")
+
+
+class Ledger:
+    def __init__(
+        self,
+        queue_limit_bytes: int,
+        pool_limit_bytes: int,
+        slab_ids: Iterator[str],
+        on_release: Callable[[HolderAccount, Slab], None],
+    ) -> None:
+        self.queues = Budget("the queue memory budget", Reason.QUEUE_BUDGET, queue_limit_bytes)
+        self.slabs = Budget("the pool", Reason.POOL_BUDGET, pool_limit_bytes)
+        self.block_bytes = 0
+        self.registrations = 0
+        self.slabs_made = 0
+        self.registrations_made = 0
+        self.holders_with_spares: dict[HolderAccount, None] = {}
+        self._slab_ids = slab_ids
+        self._on_release = on_release
+
+    def check(self, holding: Holding, ask: Ask) -> Plan | Refusal:
+        """How the ask would be met, or why it cannot be. Takes nothing."""
+        device, holder = ask.device, holding.holder
+        if (in_use := device.qps + device.unmanaged_qps) >= device.max_qp:
+            return Refusal(Reason.QP_COUNT, f"{in_use} of the device's {device.max_qp} queue pairs are in use")
+        if holding.runs:
+            plan = Plan([], 0, len({run.slab for run in holding.runs if device not in run.slab.registered_on}))
+        else:
+            plan = holder.pool.plan(ask.block_size, ask.blocks, device)
+        locked_bytes = ask.price.locked_bytes + plan.new_registrations * SLAB_BYTES
+        return (
+            _memlock_refusal(holder, locked_bytes, ask.memlock_bytes)
+            or self.queues.refusal(ask.price.queue_bytes, last_rung=ask.last_rung)
+            or self.slabs.refusal(plan.new_slabs * SLAB_BYTES, last_rung=ask.last_rung)
+            or _region_refusal(device, plan.new_registrations + bool(ask.price.unpooled_bytes))
+            or plan
+        )
+
+    def take(self, holding: Holding, ask: Ask, plan: Plan) -> None:
+        holder = holding.holder
+        if not holding.runs:
+            runs = [run for slab, count in plan.from_slabs for run in holder.pool.take(slab, count)]
+            missing = ask.blocks - sum(count for _, count in plan.from_slabs)
+            while missing:
+                slab = Slab(next(self._slab_ids), ask.block_size)
+                holder.pool.add(slab)
+                self.slabs.used_bytes += SLAB_BYTES
+                self.slabs_made += 1
+                count = min(missing, slab.free_blocks)
+                runs += holder.pool.take(slab, count)
+                missing -= count
+            holding.runs = tuple(runs)
+            self.block_bytes += ask.blocks * ask.block_size
+        for run in holding.runs:
+            if ask.device not in run.slab.registered_on:
+                run.slab.registered_on.add(ask.device)
+                self.registrations_made += 1
+                self._count_registration(holder, ask.device, +1)
+        holding.device, holding.price = ask.device, ask.price
+        self._count_qp(holder, ask.device, ask.price, +1)
+
+    def _count_registration(self, holder: HolderAccount, device: DeviceAccount, sign: int) -> None:
+        self.registrations += sign
+        device.mrs += sign
+        holder.locked_bytes += sign * SLAB_BYTES
+
+    def _count_qp(self, holder: HolderAccount, device: DeviceAccount, price: Price, sign: int) -> None:
+        device.qps += sign
+        device.mrs += sign * bool(price.unpooled_bytes)
+        device.work_requests += sign * price.work_requests
+        device.queue_bytes += sign * price.queue_bytes
+        device.unpooled_bytes += sign * price.unpooled_bytes
+        holder.queue_bytes += sign * price.queue_bytes
+        holder.locked_bytes += sign * price.locked_bytes
+        self.queues.used_bytes += sign * price.queue_bytes
+
+    def raise_price(self, holding: Holding, queue_bytes: int, *, last_rung: bool) -> Refusal | None:
+        """The driver rounded further than foreseen: charge for what it really allocated, if that fits."""
+        device, price = holding.device, holding.price
+        if not device or not price or queue_bytes <= price.queue_bytes:
+            return None
+        if refusal := self.queues.refusal(queue_bytes - price.queue_bytes, last_rung=last_rung):
+            return refusal
+        holding.price = price._replace(queue_bytes=queue_bytes)
+        self._count_qp(holding.holder, device, price, -1)
+        self._count_qp(holding.holder, device, holding.price, +1)
+        return None
+
+    def release_qp(self, holding: Holding) -> None:
+        if holding.device and holding.price:
+            self._count_qp(holding.holder, holding.device, holding.price, -1)
+            holding.device = holding.price = None
+
+    def release_blocks(self, holding: Holding) -> None:
+        holder, pool = holding.holder, holding.holder.pool
+        self.block_bytes -= sum(run.blocks * run.slab.block_size for run in holding.runs)
+        for slab in pool.give_back(holding.runs):
+            if slab.fetched and len(pool.spares) < MAX_SPARE_SLABS:
+                pool.spares[slab] = None
+                self.holders_with_spares[holder] = None
+            else:
+                self._release_slab(holder, slab)
+        holding.runs = ()
+
+    def release_spares(self, holder: HolderAccount) -> None:
+        self.holders_with_spares.pop(holder, None)
+        for slab in list(holder.pool.spares):
+            self._release_slab(holder, slab)
+
+    def _release_slab(self, holder: HolderAccount, slab: Slab) -> None:
+        for device in slab.registered_on:
+            self._count_registration(holder, device, -1)
+        holder.pool.remove(slab)
+        self.slabs.used_bytes -= SLAB_BYTES
+        self._on_release(holder, slab)
+
+    def pin(
+        self, holder: HolderAccount, pin_id: str, device: DeviceAccount, size_bytes: int, memlock_bytes: int | None
+    ) -> Refusal | None:
+        """Counts a registration of the holder's own memory."""
+        self.unpin(holder, pin_id)
+        if refusal := _memlock_refusal(holder, size_bytes, memlock_bytes) or _region_refusal(device, 1):
+            return refusal
+        holder.pins[pin_id] = (device, size_bytes)
+        self._count_pin(holder, device, size_bytes, +1)
+        return None
+
+    def unpin(self, holder: HolderAccount, pin_id: str) -> None:
+        if pin := holder.pins.pop(pin_id, None):
+            self._count_pin(holder, *pin, -1)
+
+    def _count_pin(self, holder: HolderAccount, device: DeviceAccount, size_bytes: int, sign: int) -> None:
+        device.mrs += sign
+        holder.locked_bytes += sign * size_bytes
+        holder.pinned_bytes += sign * size_bytes
+
+    def forget_device(self, holder: HolderAccount, device: DeviceAccount) -> None:
+        """A device is gone, and with it every registration that the holder had there."""
+        for slab in holder.pool.slabs.values():
+            if device in slab.registered_on:
+                slab.registered_on.remove(device)
+                self._count_registration(holder, device, -1)
+        for pin_id in [pin_id for pin_id, pin in holder.pins.items() if pin[0] is device]:
+            self.unpin(holder, pin_id)

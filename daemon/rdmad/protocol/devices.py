@@ -1,0 +1,95 @@
+"""Devices and their ports, and the faults that a simulated one takes."""
+
+import errno as errnos
+from ipaddress import IPv4Address, IPv6Address
+from typing import Annotated, Literal
+
+from pydantic import Field, IPvAnyAddress
+
+from rdmad.protocol.base import ByName, Errno, Id, Input, Output, PageQuery
+from rdmad.protocol.connections import Stage
+
+GidType = Literal["ib", "roce_v1", "roce_v2"]
+ProfileName = Literal["mlx5", "mlx4", "irdma", "mana", "efa", "rxe", "pvrdma", "rdmavt"]
+DeviceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}$")]
+
+
+class Gid(Output):
+    index: int
+    address: IPv6Address
+    type: GidType
+    netdev: str | None = None
+
+
+class Port(Output):
+    number: int
+    state: str = Field(description="active, down, init, armed, active_defer, nop or unknown.")
+    link_layer: str = Field(description="infiniband, ethernet or unknown.")
+    rate_gbps: float | None = None
+    lid: int = 0
+    mtu: int | None = None
+    netdevs: list[str] = []
+    gids: list[Gid] = []
+
+
+class Device(Output):
+    name: str
+    id: str = Field(description="Stays the same across a rename, and changes when the device is added anew.")
+    index: int | None = Field(description="The kernel's number for the device.")
+    guid: str
+    driver: str
+    simulated: bool
+    illustrative: list[str] = Field(description="Figures of a simulated device that have no source.")
+    numa_node: int | None
+    usable: bool
+    unusable_because: str | None
+    max_qp: int
+    max_mr: int
+    max_send_wr: int
+    max_recv_wr: int
+    max_inline: int
+    windows: bool = Field(description="It has type-2 memory windows.")
+    connections: int
+    setups_in_flight: int
+    setups_waiting: int
+    queue_bytes: int
+    registrations: int
+    ports: list[Port]
+
+
+class DeviceQuery(PageQuery):
+    state: Id | None = Field(None, description="Devices with a port in this state.")
+    device: Id | None = None
+
+
+def _as_gid(address: IPv4Address | IPv6Address) -> IPv6Address:
+    return address if isinstance(address, IPv6Address) else IPv6Address(f"::ffff:{address}")
+
+
+class SimulatedGid(Input):
+    """One slot in the GID table of a simulated port."""
+
+    index: int = Field(strict=True, ge=0, le=255)
+    address: IPvAnyAddress
+    type: GidType = "roce_v2"
+    netdev: DeviceName | None = None
+
+    def entry(self) -> Gid:
+        return Gid(index=self.index, address=_as_gid(self.address), type=self.type, netdev=self.netdev)
+
+
+FaultKind = Literal["fail_create", "fragment", "port_down", "port_up", "remove", "restore", "rename", "set_gids"]
+FIELDS_NEEDED = {"fragment": ("max_order",), "rename": ("new_name",), "set_gids": ("gids",)}
+
+
+class Fault(ByName):
+    """A fault for a simulated device."""
+
+    kind: FaultKind
+    errno: Errno = Field(errnos.ENOMEM, description="fail_create: the error.", json_schema_extra={"default": "ENOMEM"})
+    count: int = Field(1, strict=True, ge=0, le=1 << 31, description="fail_create: how many calls fail.")
+    stage: Stage = Field("create_qp", description="fail_create: the call that fails.")
+    max_order: int | None = Field(None, strict=True, ge=0, le=20, description="fragment: the largest free order.")
+    port: int | None = Field(None, strict=True, ge=1, le=255, description="port_*, set_gids. Default: every port.")
+    new_name: DeviceName | None = Field(None, description="rename: the new name.")
+    gids: list[SimulatedGid] | None = Field(None, max_length=256, description="set_gids: the whole new table.")

@@ -1,0 +1,25 @@
+"""What the daemon tells those who listen."""
+
+from pydantic import Field
+
+from rdmad.protocol.base import Output
+
+
+class Event(Output):
+    kind: str = Field(
+        description="subscribed, device_added, device_removed, device_renamed, device_resting, device_ready, "
+        "port_up, port_down, gids_changed, fallback, offer_lapsed, lease_expired, holder_exited or slabs_released."
+    )
+    device: str | None = None
+    device_id: str | None = None
+    port: int | None = None
+    holder: str | None = None
+    connection: str | None = None
+    connections: int | None = Field(None, description="How many connections it touched.")
+    reason: str | None = None
+    detail: str | None = None
+    slabs: list[str] | None = None
+
+
+class EventReply(Output):
+    event: Event

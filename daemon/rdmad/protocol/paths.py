@@ -1,0 +1,32 @@
+"""Where the daemon's socket is."""
+
+import os
+import stat
+from pathlib import Path
+
+SYSTEM_SOCKET = Path("/run/rdmad/rdmad.sock")
+
+
+def private_socket() -> Path:
+    """Where an ordinary user's own daemon listens."""
+    runtime_dir = os.environ.get("XDG_RUNTIME_DIR")
+    folder = Path(runtime_dir, "rdmad") if runtime_dir else Path(f"/tmp/rdmad-{os.geteuid()}")
+    return folder / SYSTEM_SOCKET.name
+
+
+def is_private(folder: Path) -> bool:
+    """Anyone can make a folder of our name under /tmp, so trust only one that is ours alone."""
+    try:
+        status = folder.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+
+def daemon_sockets(named: str | os.PathLike[str] | None = None) -> tuple[str, ...]:
+    """The sockets that a client tries, in order."""
+    if chosen := named or os.environ.get("RDMAD_SOCKET"):
+        return (os.fspath(chosen),)
+    # The host's daemon comes first, so that a forgotten simulator never captures real jobs.
+    private = private_socket()
+    return (str(SYSTEM_SOCKET), str(private)) if is_private(private.parent) else (str(SYSTEM_SOCKET),)

@@ -1,0 +1,125 @@
+"""Varlink on a Unix socket: JSON messages that end in NUL, with descriptors beside them."""
+
+import asyncio
+import os
+import socket
+from collections import deque
+from collections.abc import Sequence
+
+INTERFACE = "io.rdmad.Broker"
+READ_BYTES = 64 << 10
+
+
+class Oversized(ConnectionError):
+    """A message passed the limit before its end came."""
+
+
+class VarlinkSocket:
+    """asyncio's transports drop descriptors, so this reads and writes the socket itself."""
+
+    def __init__(self, sock: socket.socket, max_message_bytes: int, *, takes_descriptors: bool) -> None:
+        sock.setblocking(False)
+        self._socket = sock
+        self._loop = asyncio.get_running_loop()
+        self._max_message_bytes = max_message_bytes
+        self._max_descriptors = int(takes_descriptors)
+        self._unfinished = bytearray()
+        self._messages: deque[bytes] = deque()
+        self._descriptors: deque[int] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+        self._reading = False
+        self.ended: asyncio.Future[ConnectionError] = self._loop.create_future()
+        self._set_reading(True)
+
+    def _set_reading(self, wanted: bool) -> None:
+        if wanted and not self._reading:
+            self._loop.add_reader(self._socket.fileno(), self._read)
+        elif self._reading and not wanted:
+            self._loop.remove_reader(self._socket.fileno())
+        self._reading = wanted
+
+    def _read(self) -> None:
+        if self._messages:
+            # The other side is ahead of us: let the socket's own buffer hold it back.
+            self._set_reading(False)
+            return
+        try:
+            if self._max_descriptors:
+                space = socket.CMSG_LEN(4 * self._max_descriptors)
+                data, extras, _, _ = self._socket.recvmsg(READ_BYTES, space, socket.MSG_CMSG_CLOEXEC)
+                for _, _, numbers in extras:
+                    self._descriptors.extend(memoryview(numbers).cast("i"))
+            else:
+                data = self._socket.recv(READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._end(ConnectionResetError("the other side closed the socket"))
+            return
+        *finished, rest = data.split(b"\0")
+        if len(self._unfinished) + len(finished[0] if finished else rest) > self._max_message_bytes:
+            self._end(Oversized(f"a message is longer than {self._max_message_bytes} bytes"))
+            return
+        if finished and self._unfinished:
+            finished[0] = bytes(self._unfinished) + finished[0]
+            self._unfinished.clear()
+        self._unfinished += rest
+        self._messages.extend(finished)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _end(self, error: ConnectionError) -> None:
+        self._set_reading(False)
+        if not self.ended.done():
+            self.ended.set_result(error)
+        self._wake()
+
+    async def receive(self) -> bytes:
+        while not self._messages:
+            if self.ended.done():
+                raise self.ended.result()
+            self._set_reading(True)
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        return self._messages.popleft()
+
+    def take_descriptor(self) -> int | None:
+        """The descriptor that came with the last message. The kernel drops it if this process has no room."""
+        return self._descriptors.popleft() if self._descriptors else None
+
+    async def send(self, message: bytes, descriptors: Sequence[int] = (), *, timeout_seconds: float) -> None:
+        """Raises TimeoutError if the other side does not read."""
+        data = message + b"\0"
+        while data:
+            try:
+                if descriptors:
+                    data = data[socket.send_fds(self._socket, [data], descriptors) :]
+                    descriptors = ()
+                else:
+                    data = data[self._socket.send(data, socket.MSG_NOSIGNAL) :]
+            except BlockingIOError:
+                await self._writable(timeout_seconds)
+
+    async def _writable(self, timeout_seconds: float) -> None:
+        self._waiter = self._loop.create_future()
+        self._loop.add_writer(self._socket.fileno(), self._wake)
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                await self._waiter
+        finally:
+            if self._socket.fileno() >= 0:
+                self._loop.remove_writer(self._socket.fileno())
+
+    def close(self) -> None:
+        if self._socket.fileno() < 0:
+            return
+        self._end(ConnectionAbortedError("the socket was closed"))
+        self._loop.remove_writer(self._socket.fileno())
+        self._socket.close()
+        while self._descriptors:
+            os.close(self._descriptors.popleft())

@@ -1,0 +1,1 @@
+"""One small verbs interface, with two providers: libibverbs and the simulator."""

@@ -1,0 +1,374 @@
+"""The libibverbs provider. cffi releases the GIL for each call, so a worker thread really leaves the loop free."""
+
+import errno
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+from rdmad.verbs import interface
+from rdmad.verbs.abi import address_of, ffi, layout, library
+from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, Access, Block, Caps, Completion, Limits, Path, Piece
+
+# 4.096 µs << 17 is half a second, so with 7 retries a dead path is noticed in about four.
+ACK_TIMEOUT_EXPONENT = 17
+TRANSPORT_RETRIES = 7
+HOP_LIMIT = 64
+
+_POINTER = "Q" if ffi.sizeof("void *") == 8 else "I"
+_SGE = layout("ibv_sge", addr="Q", length="I", lkey="I")
+_COMPLETION = layout("ibv_wc", wr_id="Q", status="I", byte_len="I")
+_RECEIVE = layout("ibv_recv_wr", wr_id="Q", next=_POINTER, sg_list=_POINTER, num_sge="i")
+_SEND = layout("ibv_send_wr", next=_POINTER, sg_list=_POINTER, num_sge="i", opcode="i")
+_TRANSFER = layout(
+    "ibv_send_wr",
+    next=_POINTER,
+    sg_list=_POINTER,
+    num_sge="i",
+    opcode="i",
+    wr__rdma__remote_addr="Q",
+    wr__rdma__rkey="I",
+)
+
+
+def _error(number: int) -> OSError:
+    # Providers differ: most return the errno, some its negative or -1, and some fail without setting any.
+    number = (ffi.errno if number == -1 else abs(number)) or errno.EIO
+    return OSError(number, os.strerror(number))
+
+
+def _check(result: int) -> None:
+    if result:
+        raise _error(result)
+
+
+def _make(function: Callable[..., Any], *arguments: object) -> Any:
+    ffi.errno = 0
+    made = function(*arguments)
+    if not made:
+        raise _error(-1)
+    return made
+
+
+@contextmanager
+def _devices() -> Iterator[list[Any]]:
+    count = ffi.new("int *")
+    devices = _make(library().ibv_get_device_list, count)
+    try:
+        yield [devices[at] for at in range(count[0])]
+    finally:
+        library().ibv_free_device_list(devices)
+
+
+def device_indexes() -> set[int]:
+    """The kernel's numbers of the devices that have a provider. A device is gone from here once its removal starts."""
+    with _devices() as devices:
+        return {library().ibv_get_device_index(device) for device in devices}
+
+
+class _Handle:
+    """A libibverbs object. Closing it again does nothing, even if the first close failed."""
+
+    def __init__(self, pointer: Any, destroy: Callable[[Any], int]) -> None:
+        self.pointer = pointer
+        self._destroy = destroy
+
+    def close(self) -> None:
+        pointer, self.pointer = self.pointer, None
+        if pointer is not None:
+            result = self._destroy(pointer)
+            if result == errno.EBUSY:
+                self.pointer = pointer
+            _check(result)
+
+
+class Region(_Handle, interface.Region):
+    def __init__(self, pd: Any, memory: memoryview, access: Access) -> None:
+        self._memory = ffi.from_buffer(memory)
+        try:
+            mr = _make(library().ibv_reg_mr, pd, self._memory, len(memory), access)
+        except OSError:
+            ffi.release(self._memory)
+            raise
+        super().__init__(mr, library().ibv_dereg_mr)
+        self.address, self.lkey, self.rkey = address_of(self._memory), mr.lkey, mr.rkey
+
+    def close(self) -> None:
+        super().close()
+        ffi.release(self._memory)
+
+
+class Window(_Handle, interface.Window):
+    def __init__(self, ops: Any, pd: Any) -> None:
+        if not ops.alloc_mw:
+            raise _error(errno.EOPNOTSUPP)
+        super().__init__(_make(ops.alloc_mw, pd, library().IBV_MW_TYPE_2), ops.dealloc_mw)
+        self.rkey = self.pointer.rkey
+
+
+class CompletionChannel(_Handle, interface.CompletionChannel):
+    def __init__(self, context: Any) -> None:
+        super().__init__(_make(library().ibv_create_comp_channel, context), library().ibv_destroy_comp_channel)
+        os.set_blocking(self.fileno(), False)
+        self.queues: dict[Any, CompletionQueue] = {}
+        self._fired = ffi.new("struct ibv_cq **")
+        self._unused = ffi.new("void **")
+        self._get_event = library().ibv_get_cq_event
+        self._acknowledge = library().ibv_ack_cq_events
+
+    def fileno(self) -> int:
+        return int(self.pointer.fd)
+
+    def take_events(self) -> list[interface.CompletionQueue]:
+        if self._get_event(self.pointer, self._fired, self._unused):
+            return []
+        fired = self._fired[0]
+        # Looked up first: once the event is acknowledged, a worker may free the queue.
+        queue = self.queues.get(fired)
+        self._acknowledge(fired, 1)
+        return [queue] if queue else []
+
+
+class CompletionQueue(_Handle, interface.CompletionQueue):
+    def __init__(self, context: Any, entries: int, channel: CompletionChannel | None, vector: int) -> None:
+        channel_pointer = channel.pointer if channel else ffi.NULL
+        cq = _make(library().ibv_create_cq, context, entries, ffi.NULL, channel_pointer, vector)
+        super().__init__(cq, library().ibv_destroy_cq)
+        self._poll, self._notify = context.ops.poll_cq, context.ops.req_notify_cq
+        self._entries = ffi.new("struct ibv_wc[]", POLL_BATCH)
+        self._entry_bytes = memoryview(ffi.buffer(self._entries))
+        self._siblings = channel.queues if channel else {}
+        self._siblings[cq] = self
+
+    def arm(self) -> None:
+        _check(self._notify(self.pointer, 0))
+
+    def poll(self) -> list[Completion]:
+        count = self._poll(self.pointer, POLL_BATCH, self._entries)
+        if count < 0:
+            raise _error(errno.EIO)
+        return list(_COMPLETION.iter_unpack(self._entry_bytes[: count * _COMPLETION.size]))
+
+    def close(self) -> None:
+        self._siblings.pop(self.pointer, None)
+        super().close()
+
+
+class _Ring:
+    """Work requests chained in a circle, each with its one scatter entry. A post cuts the circle for a moment."""
+
+    def __init__(self, kind: str, blocks: Sequence[Block], length: int, pack: Callable[[int, int], bytes]) -> None:
+        self.size = size = len(blocks)
+        self.length = length
+        self.entries = ffi.new("struct ibv_sge[]", size)
+        self.requests = ffi.new(f"struct {kind}[]", size)
+        self.rejected = ffi.new(f"struct {kind} **")
+        entries, requests, step = address_of(self.entries), address_of(self.requests), ffi.sizeof(f"struct {kind}")
+        ffi.buffer(self.entries)[:] = b"".join([_SGE.pack(address, length, lkey) for address, lkey in blocks])
+        ffi.buffer(self.requests)[:] = b"".join(
+            [pack(requests + (slot + 1) % size * step, entries + slot * _SGE.size) for slot in range(size)]
+        )
+
+
+class QueuePair(_Handle, interface.QueuePair):
+    def __init__(self, context: "Context", cq: CompletionQueue, caps: Caps) -> None:
+        verbs = library()
+        asked = ffi.new("struct ibv_qp_init_attr *")
+        asked.send_cq = asked.recv_cq = cq.pointer
+        asked.qp_type = verbs.IBV_QPT_RC
+        asked.cap = (caps.send_wr, caps.recv_wr, caps.send_sge, caps.recv_sge, caps.inline)
+        super().__init__(_make(verbs.ibv_create_qp, context.pd.pointer, asked), verbs.ibv_destroy_qp)
+        real = asked.cap
+        self.number = self.pointer.qp_num
+        self.caps = Caps(real.max_send_wr, real.max_recv_wr, real.max_inline_data, real.max_send_sge, real.max_recv_sge)
+        self._context = context
+        self._post_send, self._post_receive = context.pointer.ops.post_send, context.pointer.ops.post_recv
+        self._signalled, self._inline = verbs.IBV_SEND_SIGNALED, verbs.IBV_SEND_INLINE
+        self._rejected = ffi.new("struct ibv_send_wr **")
+
+    def _modify(self, mask: int, **attributes: object) -> None:
+        verbs = library()
+        _check(
+            verbs.ibv_modify_qp(self.pointer, ffi.new("struct ibv_qp_attr *", attributes), verbs.IBV_QP_STATE | mask)
+        )
+
+    def prepare(self, port: int) -> None:
+        verbs = library()
+        self._port = port
+        self._modify(
+            verbs.IBV_QP_PKEY_INDEX | verbs.IBV_QP_PORT | verbs.IBV_QP_ACCESS_FLAGS,
+            qp_state=verbs.IBV_QPS_INIT,
+            port_num=port,
+            qp_access_flags=Access.REMOTE_READ | Access.REMOTE_WRITE,
+        )
+
+    def connect(self, path: Path) -> None:
+        verbs = library()
+        # Inside one InfiniBand subnet the LID is enough, unless the port (a virtual function, say) demands more.
+        is_global = not path.remote_lid or bool(self._context.port(self._port).flags & verbs.IBV_QPF_GRH_REQUIRED)
+        route = {
+            "dgid": {"raw": path.remote_gid},
+            "sgid_index": path.gid_index,
+            "hop_limit": HOP_LIMIT,
+            "traffic_class": path.traffic_class,
+        }
+        self._modify(
+            verbs.IBV_QP_AV
+            | verbs.IBV_QP_PATH_MTU
+            | verbs.IBV_QP_DEST_QPN
+            | verbs.IBV_QP_RQ_PSN
+            | verbs.IBV_QP_MAX_DEST_RD_ATOMIC
+            | verbs.IBV_QP_MIN_RNR_TIMER,
+            qp_state=verbs.IBV_QPS_RTR,
+            path_mtu=path.mtu.bit_length() - 8,
+            dest_qp_num=path.remote_qp,
+            rq_psn=path.remote_psn,
+            max_dest_rd_atomic=path.reads,
+            min_rnr_timer=1,
+            ah_attr={
+                "grh": route,
+                "is_global": is_global,
+                "dlid": path.remote_lid,
+                "sl": path.service_level,
+                "port_num": self._port,
+            },
+        )
+        self._modify(
+            verbs.IBV_QP_TIMEOUT
+            | verbs.IBV_QP_RETRY_CNT
+            | verbs.IBV_QP_RNR_RETRY
+            | verbs.IBV_QP_SQ_PSN
+            | verbs.IBV_QP_MAX_QP_RD_ATOMIC,
+            qp_state=verbs.IBV_QPS_RTS,
+            timeout=ACK_TIMEOUT_EXPONENT,
+            retry_cnt=TRANSPORT_RETRIES,
+            rnr_retry=0,  # Credits rule it out, so receiver-not-ready is a fault and not something to wait for.
+            sq_psn=path.psn,
+            max_rd_atomic=path.reads,
+        )
+
+    def build_receive_ring(self, blocks: Sequence[Block], length: int) -> None:
+        self._receives = _Ring(
+            "ibv_recv_wr", blocks, length, lambda after, sge: _RECEIVE.pack(RECEIVE_ID, after, sge, 1)
+        )
+
+    def build_send_ring(self, blocks: Sequence[Block], length: int) -> None:
+        opcode = library().IBV_WR_SEND
+        self._sends = _Ring("ibv_send_wr", blocks, length, lambda after, sge: _SEND.pack(after, sge, 1, opcode))
+
+    def post_receives(self, first: int, count: int) -> None:
+        ring = self._receives
+        last = ring.requests[(first + count - 1) % ring.size]
+        after, last.next = last.next, ffi.NULL
+        result = self._post_receive(self.pointer, ring.requests + first, ring.rejected)
+        last.next = after
+        _check(result)
+
+    def post_sends(self, first: int, count: int, last_length: int, wr_id: int | None, inline: bool) -> None:
+        ring = self._sends
+        slot = (first + count - 1) % ring.size
+        last, entry = ring.requests[slot], ring.entries[slot]
+        after, last.next = last.next, ffi.NULL
+        entry.length = last_length
+        flags = self._inline if inline else 0
+        if wr_id is not None:
+            last.wr_id = wr_id
+            flags |= self._signalled
+        last.send_flags = flags
+        result = self._post_send(self.pointer, ring.requests + first, ring.rejected)
+        last.next, last.send_flags, entry.length = after, 0, ring.length
+        _check(result)
+
+    def post_transfers(
+        self, write: bool, pieces: Sequence[Piece], local: Block, remote_address: int, rkey: int, wr_id: int
+    ) -> None:
+        opcode = library().IBV_WR_RDMA_WRITE if write else library().IBV_WR_RDMA_READ
+        address, lkey = local
+        entries = ffi.from_buffer(b"".join([_SGE.pack(address + at, length, lkey) for at, _, length in pieces]))
+        requests = ffi.new("struct ibv_send_wr[]", len(pieces))
+        followers = itertools.count(address_of(requests + 1), _TRANSFER.size)
+        entry_addresses = itertools.count(address_of(entries), _SGE.size)
+        ffi.buffer(requests)[:] = b"".join(
+            [
+                _TRANSFER.pack(after, entry, 1, opcode, remote_address + piece[1], rkey)
+                for piece, after, entry in zip(pieces, followers, entry_addresses, strict=False)
+            ]
+        )
+        last = requests[len(pieces) - 1]
+        last.next, last.wr_id, last.send_flags = ffi.NULL, wr_id, self._signalled
+        _check(self._post_send(self.pointer, requests, self._rejected))
+
+    def _post_one(self, **members: object) -> None:
+        request = ffi.new("struct ibv_send_wr *", {"send_flags": self._signalled, **members})
+        _check(self._post_send(self.pointer, request, self._rejected))
+
+    def post_bind(
+        self, window: interface.Window, region: interface.Region, address: int, length: int, access: Access, wr_id: int
+    ) -> None:
+        mw, key = cast(Window, window).pointer, interface.next_key(window.rkey)
+        bind = {"mw": mw, "rkey": key, "bind_info": (cast(Region, region).pointer, address, length, access)}
+        self._post_one(wr_id=wr_id, opcode=library().IBV_WR_BIND_MW, bind_mw=bind)
+        # The provider finds the window by this field, and leaves it to the caller to keep it current.
+        mw.rkey = window.rkey = key
+
+    def post_invalidate(self, window: interface.Window, wr_id: int) -> None:
+        self._post_one(wr_id=wr_id, opcode=library().IBV_WR_LOCAL_INV, invalidate_rkey=window.rkey)
+
+    def fail(self) -> None:
+        self._modify(0, qp_state=library().IBV_QPS_ERR)
+
+
+class Context(_Handle, interface.Context):
+    """Opens a device by the kernel's number for it, which a rename does not change."""
+
+    def __init__(self, index: int) -> None:
+        verbs = library()
+        with _devices() as devices:
+            device = next((device for device in devices if verbs.ibv_get_device_index(device) == index), None)
+            if device is None:
+                raise OSError(errno.ENODEV, "libibverbs does not list the device: is its provider installed?")
+            super().__init__(_make(verbs.ibv_open_device, device), verbs.ibv_close_device)
+        try:
+            found = ffi.new("struct ibv_device_attr *")
+            _check(verbs.ibv_query_device(self.pointer, found))
+            self.pd = _Handle(_make(verbs.ibv_alloc_pd, self.pointer), verbs.ibv_dealloc_pd)
+        except OSError:
+            super().close()
+            raise
+        reads = min(found.max_qp_rd_atom, found.max_qp_init_rd_atom)
+        windows = found.device_cap_flags & (verbs.IBV_DEVICE_MEM_WINDOW_TYPE_2A | verbs.IBV_DEVICE_MEM_WINDOW_TYPE_2B)
+        self.limits = Limits(
+            found.max_qp, found.max_qp_wr, found.max_cqe, found.max_sge, found.max_mr, reads, bool(windows)
+        )
+        self._vectors = itertools.cycle(range(max(1, self.pointer.num_comp_vectors)))
+
+    def port(self, number: int) -> Any:
+        found = ffi.new("struct ibv_port_attr *")
+        _check(library().ibv_query_port(self.pointer, number, found))
+        return found
+
+    def active_mtu(self, port: int) -> int:
+        return 128 << int(self.port(port).active_mtu)
+
+    def register(self, memory: memoryview, access: Access) -> Region:
+        return Region(self.pd.pointer, memory, access)
+
+    def create_window(self) -> Window:
+        return Window(self.pointer.ops, self.pd.pointer)
+
+    def create_channel(self) -> CompletionChannel:
+        return CompletionChannel(self.pointer)
+
+    def create_cq(self, entries: int, channel: interface.CompletionChannel | None) -> CompletionQueue:
+        return CompletionQueue(self.pointer, entries, cast(CompletionChannel | None, channel), next(self._vectors))
+
+    def create_qp(self, cq: interface.CompletionQueue, caps: Caps) -> QueuePair:
+        return QueuePair(self, cast(CompletionQueue, cq), caps)
+
+    def close(self) -> None:
+        try:
+            self.pd.close()
+        finally:
+            # Closing the device frees whatever a failed destroy left behind, and lets a removal finish.
+            super().close()

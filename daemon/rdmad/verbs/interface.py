@@ -1,0 +1,196 @@
+"""What rdmad needs of a verbs provider. Every failure is an OSError that carries the provider's errno.
+
+Calls that make, connect or destroy an object can block. Posting, polling and arming never do.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import IntEnum, IntFlag
+from typing import NamedTuple
+
+
+class Access(IntFlag):
+    LOCAL_READ = 0
+    LOCAL_WRITE = 1
+    REMOTE_WRITE = 2
+    REMOTE_READ = 4
+    MW_BIND = 16
+
+
+class Status(IntEnum):
+    """The completion statuses that the simulator gives. An adapter has more."""
+
+    SUCCESS = 0
+    LOC_LEN_ERR = 1
+    LOC_PROT_ERR = 4
+    WR_FLUSH_ERR = 5
+    MW_BIND_ERR = 6
+    REM_INV_REQ_ERR = 9
+    REM_ACCESS_ERR = 10
+    REM_OP_ERR = 11
+    RETRY_EXC_ERR = 12
+    RNR_RETRY_EXC_ERR = 13
+
+
+class Caps(NamedTuple):
+    send_wr: int
+    recv_wr: int
+    inline: int = 0
+    send_sge: int = 1
+    recv_sge: int = 1
+
+
+class Limits(NamedTuple):
+    max_qp: int
+    max_qp_wr: int
+    max_cqe: int
+    max_sge: int
+    max_mr: int
+    max_reads: int  # RDMA reads in flight on one QP, in either direction
+    windows: bool  # of type 2
+
+
+class Path(NamedTuple):
+    """All that takes a QP to the ready-to-send state."""
+
+    gid_index: int
+    mtu: int
+    traffic_class: int
+    service_level: int
+    psn: int
+    reads: int
+    remote_qp: int
+    remote_psn: int
+    remote_lid: int  # 0 on RoCE
+    remote_gid: bytes
+
+
+Block = tuple[int, int]  # address, lkey
+Piece = tuple[int, int, int]  # local offset, remote offset, length
+Completion = tuple[int, int, int]  # wr_id, status, bytes received
+
+RECEIVE_ID = 0  # Receives complete in order, so they need no ids of their own.
+POLL_BATCH = 256
+
+
+class Region(ABC):
+    address: int
+    lkey: int
+    rkey: int
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Window(ABC):
+    """A type-2 memory window. Closing it unbinds it, even from a QP that has failed."""
+
+    rkey: int
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def next_key(rkey: int) -> int:
+    """Only the low 8 bits change with a bind, so a window's keys recur after 256."""
+    return rkey & ~0xFF | (rkey + 1) & 0xFF
+
+
+class CompletionQueue(ABC):
+    @abstractmethod
+    def arm(self) -> None:
+        """Asks for one event, at the next completion."""
+
+    @abstractmethod
+    def poll(self) -> list[Completion]:
+        """Up to POLL_BATCH completions."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class CompletionChannel(ABC):
+    @abstractmethod
+    def fileno(self) -> int: ...
+
+    @abstractmethod
+    def take_events(self) -> list[CompletionQueue]:
+        """Some of the queues that have fired. The descriptor stays readable while there are more."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class QueuePair(ABC):
+    """A reliable connected QP. Each ring's work requests are filled in once, and then posted by slot."""
+
+    number: int
+    caps: Caps
+
+    @abstractmethod
+    def prepare(self, port: int) -> None:
+        """Moves to INIT, in which receives can be posted."""
+
+    @abstractmethod
+    def connect(self, path: Path) -> None: ...
+
+    @abstractmethod
+    def build_receive_ring(self, blocks: Sequence[Block], length: int) -> None: ...
+
+    @abstractmethod
+    def build_send_ring(self, blocks: Sequence[Block], length: int) -> None: ...
+
+    @abstractmethod
+    def post_receives(self, first: int, count: int) -> None:
+        """Posts `count` slots from `first` on, round the ring's end if need be."""
+
+    @abstractmethod
+    def post_sends(self, first: int, count: int, last_length: int, wr_id: int | None, inline: bool) -> None:
+        """Posts full blocks but for the last, which is signalled if it has a `wr_id` and may be inline."""
+
+    @abstractmethod
+    def post_transfers(
+        self, write: bool, pieces: Sequence[Piece], local: Block, remote_address: int, rkey: int, wr_id: int
+    ) -> None:
+        """Posts one RDMA write or read for each piece, and signals the last."""
+
+    @abstractmethod
+    def post_bind(self, window: Window, region: Region, address: int, length: int, access: Access, wr_id: int) -> None:
+        """Binds the window under its next key, which `window.rkey` then holds."""
+
+    @abstractmethod
+    def post_invalidate(self, window: Window, wr_id: int) -> None: ...
+
+    @abstractmethod
+    def fail(self) -> None:
+        """Moves to the error state, which flushes all that is posted."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Context(ABC):
+    """An open device, with one protection domain."""
+
+    limits: Limits
+
+    @abstractmethod
+    def active_mtu(self, port: int) -> int: ...
+
+    @abstractmethod
+    def register(self, memory: memoryview, access: Access) -> Region: ...
+
+    @abstractmethod
+    def create_window(self) -> Window: ...
+
+    @abstractmethod
+    def create_channel(self) -> CompletionChannel: ...
+
+    @abstractmethod
+    def create_cq(self, entries: int, channel: CompletionChannel | None) -> CompletionQueue: ...
+
+    @abstractmethod
+    def create_qp(self, cq: CompletionQueue, caps: Caps) -> QueuePair: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

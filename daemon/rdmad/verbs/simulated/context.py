@@ -1,0 +1,44 @@
+"""An open simulated device."""
+
+import errno
+from typing import cast
+
+from rdmad.verbs import interface
+from rdmad.verbs.interface import Access, Caps
+from rdmad.verbs.profiles import Profile
+from rdmad.verbs.simulated.completions import CompletionChannel, CompletionQueue
+from rdmad.verbs.simulated.memory import KeyTable, Region, Window
+from rdmad.verbs.simulated.queue_pair import QueuePair
+
+
+class Context(interface.Context):
+    def __init__(self, profile: Profile) -> None:
+        self.limits = profile.limits
+        self._profile = profile
+        self._keys = KeyTable(enforces_window_bounds=profile.enforces_window_bounds)
+
+    def active_mtu(self, port: int) -> int:
+        return 4096 if self._profile.link_layer == "infiniband" else 1024
+
+    def register(self, memory: memoryview, access: Access) -> Region:
+        return Region(self._keys, memory, access)
+
+    def create_window(self) -> Window:
+        if not self.limits.windows:
+            raise OSError(errno.EOPNOTSUPP, "the device has no memory windows")
+        return Window(self._keys)
+
+    def create_channel(self) -> CompletionChannel:
+        return CompletionChannel()
+
+    def create_cq(self, entries: int, channel: interface.CompletionChannel | None) -> CompletionQueue:
+        if entries > self.limits.max_cqe:
+            raise OSError(errno.EINVAL, "the device has no completion queue of this size")
+        return CompletionQueue(entries, cast(CompletionChannel | None, channel))
+
+    def create_qp(self, cq: interface.CompletionQueue, caps: Caps) -> QueuePair:
+        granted = self._profile.granted(caps)
+        return QueuePair(self._keys, cast(CompletionQueue, cq), granted, min(granted.inline, self._profile.max_inline))
+
+    def close(self) -> None:
+        self._keys.entries.clear()
