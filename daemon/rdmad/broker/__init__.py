@@ -1,0 +1,1 @@
+"""The operations, each defined once: policy applied to devices."""

@@ -1,0 +1,129 @@
+"""The broker's tables, and the few changes that keep them in step with the ledger."""
+
+import itertools
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from typing import Literal
+
+from rdmad.broker.events import Events
+from rdmad.broker.records import Holder, Post, Record, Seat, Wants
+from rdmad.devices.placement import Hints
+from rdmad.policy.config import Config
+from rdmad.policy.deadlines import Deadlines
+from rdmad.policy.ledger import HolderAccount, Holding, Ledger
+from rdmad.policy.pool import Slab
+from rdmad.protocol.errors import Unavailable
+from rdmad.protocol.events import Event
+
+MAX_CONNECTIONS = 1_000_000
+MAX_HOLDERS = 65_536
+SPARE_SLAB_SECONDS = 5
+
+Due = (
+    tuple[Literal["lease", "offer", "wait"], Record]
+    | tuple[Literal["spares"], Holder]
+    | tuple[Literal["rest", "admit"], Post]
+)
+
+
+class Books:
+    def __init__(self, config: Config, host_bytes: int, clock: Callable[[], float]) -> None:
+        self.config = config
+        self.clock = clock
+        self.holders: dict[str, Holder] = {}
+        self.records: dict[str, Record] = {}
+        self.posts: dict[str, Post] = {}
+        self.tcp_connections = 0
+        self.fallbacks: Counter[str] = Counter()
+        self.sizing_steps: Counter[tuple[str, str]] = Counter()
+        self.events = Events()
+        self.deadlines: Deadlines[Due] = Deadlines()
+        self.on_deadline: Callable[[float], None] = lambda due: None
+        self.serials = itertools.count(1)
+        # Random for each run, so that no id is ever used twice.
+        self._run = secrets.token_hex(5)
+        self._holder_of: dict[HolderAccount, Holder] = {}
+        self._released: dict[Holder, list[str]] = {}
+        self.ledger = Ledger(
+            config.sizing.queue_memory.of(host_bytes),
+            config.pool.limit.of(host_bytes),
+            (f"{self._run}-s{serial}" for serial in self.serials),
+            self._note_release,
+        )
+
+    def set_deadline(self, what: Due, after_seconds: float) -> None:
+        due = self.clock() + after_seconds
+        self.deadlines.set(what, due)
+        self.on_deadline(due)
+
+    def holder(self, name: str, pid: int | None = None, uid: int | None = None) -> Holder:
+        if name not in self.holders:
+            if len(self.holders) >= MAX_HOLDERS:
+                raise Unavailable(f"there are {MAX_HOLDERS} holders already")
+            holder = self.holders[name] = Holder(next(self.serials), name, pid, uid)
+            self._holder_of[holder.account] = holder
+        return self.holders[name]
+
+    def remove_holder(self, holder: Holder) -> None:
+        """It must have no connections left."""
+        self.deadlines.cancel(("spares", holder))
+        self.ledger.release_spares(holder.account)
+        for pin_id in list(holder.account.pins):
+            self.ledger.unpin(holder.account, pin_id)
+        self._released.pop(holder, None)
+        del self.holders[holder.name], self._holder_of[holder.account]
+
+    def add_record(self, holder: Holder, wants: Wants, hints: Hints, ttl_seconds: float | None) -> Record:
+        if len(self.records) >= MAX_CONNECTIONS:
+            self._forget_if_idle(holder)
+            raise Unavailable(f"there are {MAX_CONNECTIONS} connections already")
+        serial = next(self.serials)
+        record = Record(serial, f"{self._run}-{serial}", holder, wants, hints, Holding(holder.account), ttl_seconds)
+        self.records[record.id] = record
+        holder.records[record] = None
+        return record
+
+    def remove_record(self, record: Record) -> None:
+        self.unseat(record)
+        self.release_blocks(record)
+        self.set_on_tcp(record, False)
+        self.deadlines.cancel(("lease", record))
+        record.state = None
+        del self.records[record.id], record.holder.records[record]
+        self._forget_if_idle(record.holder)
+
+    def _forget_if_idle(self, holder: Holder) -> None:
+        if holder.pid is None and not holder.holds_something:
+            self.remove_holder(holder)
+
+    def seat(self, record: Record, seat: Seat) -> None:
+        record.seat = seat
+        seat.post.records[record] = None
+        self.set_on_tcp(record, False)
+
+    def unseat(self, record: Record) -> None:
+        if record.seat:
+            del record.seat.post.records[record]
+            self.ledger.release_qp(record.holding)
+            record.seat = None
+
+    def set_on_tcp(self, record: Record, on_tcp: bool) -> None:
+        self.tcp_connections += on_tcp - record.on_tcp
+        record.on_tcp = on_tcp
+
+    def release_blocks(self, record: Record) -> None:
+        self.ledger.release_blocks(record.holding)
+        record.blocks_rung = None
+        if record.holder.account.pool.spares and ("spares", record.holder) not in self.deadlines:
+            self.set_deadline(("spares", record.holder), SPARE_SLAB_SECONDS)
+
+    def _note_release(self, account: HolderAccount, slab: Slab) -> None:
+        if slab.fetched:
+            self._released.setdefault(self._holder_of[account], []).append(slab.id)
+
+    def announce_released_slabs(self) -> None:
+        """Their memory comes back only when the holder unmaps them."""
+        while self._released:
+            holder, slabs = self._released.popitem()
+            self.events.publish(Event(kind="slabs_released", holder=holder.name, slabs=slabs))

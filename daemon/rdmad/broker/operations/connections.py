@@ -1,0 +1,133 @@
+"""Operations on connections."""
+
+import asyncio
+import errno
+
+from rdmad.broker import views
+from rdmad.broker.operations.table import Caller, Http, operation
+from rdmad.broker.processes import NAME_PREFIX
+from rdmad.broker.records import Record
+from rdmad.broker.service import Service
+from rdmad.protocol.base import ById, Empty, Page
+from rdmad.protocol.connections import (
+    Confirmation,
+    ConnectionQuery,
+    Grant,
+    LeasedRequest,
+    RefusalReport,
+    Renewal,
+    Request,
+    Retrial,
+)
+from rdmad.protocol.errors import Forbidden, Invalid, NotFound, Refused
+
+
+class ConnectionPage(Page[Grant]):
+    pass
+
+
+def _find(service: Service, connection_id: str) -> Record:
+    record = service.books.records.get(connection_id)
+    if not record or not record.state:
+        raise NotFound(f"there is no connection {connection_id}")
+    return record
+
+
+def _own(service: Service, caller: Caller, connection_id: str) -> Record:
+    """Not even root may close a process's connection for it: its blocks may lie under a live QP."""
+    record = _find(service, connection_id)
+    if record.holder.pid != (caller.peer.pid if caller.peer else None):
+        raise Forbidden(f"connection {connection_id} belongs to another holder")
+    return record
+
+
+async def _outcome(record: Record) -> Grant:
+    if record.walk:
+        ended = asyncio.Event()
+        record.walk.on_end = ended.set
+        await ended.wait()
+    if record.cause and not record.seat and not record.on_tcp:
+        raise Refused(views.detail(record), reason=record.cause.reason, attempts=views.attempts(record))
+    if not record.state:
+        raise NotFound(f"connection {record.id} was closed while it waited")
+    return views.grant(record)
+
+
+@operation("Open", Http("POST", "/v1/connections", 201, LeasedRequest), wrapper="connection")
+async def open_connection(service: Service, caller: Caller, request: Request) -> Grant:
+    """Asks for a connection, and gets one on RDMA or on TCP."""
+    await service.ready.wait()
+    route = await service.route_to(request.peer)
+    if caller.peer:
+        record = service.broker.open(await service.processes.holder(caller.peer), request, route)
+        caller.undo = lambda: service.broker.close(record) if record.state else None
+    else:
+        leased = LeasedRequest.model_validate(request)
+        if leased.holder.startswith(NAME_PREFIX):
+            raise Invalid(f"holder: names that start with {NAME_PREFIX} are for processes", field="holder")
+        record = service.broker.open(service.books.holder(leased.holder), request, route, leased.ttl_seconds)
+    return await _outcome(record)
+
+
+@operation("Confirm", Http("POST", "/v1/connections/{id}/confirm"), wrapper="connection")
+async def confirm(service: Service, caller: Caller, real: Confirmation) -> Grant:
+    """Says that the QP exists. If its real caps do not fit, the answer is the next offer instead."""
+    record = _own(service, caller, real.id)
+    service.broker.confirm(record, real)
+    return await _outcome(record)
+
+
+@operation("Refuse", Http("POST", "/v1/connections/{id}/refuse"), wrapper="connection")
+async def refuse(service: Service, caller: Caller, report: RefusalReport) -> Grant:
+    """Says that the QP could not be made, or is gone. Gives the next rung, the next device, or TCP."""
+    if caller.peer and report.errno in (errno.ENOMEM, errno.EPERM):
+        await service.processes.holder(caller.peer, fresh=True)
+    record = _own(service, caller, report.id)
+    service.broker.refuse(record, report)
+    return await _outcome(record)
+
+
+@operation("Retry", Http("POST", "/v1/connections/{id}/retry"), wrapper="connection")
+async def retry(service: Service, caller: Caller, retrial: Retrial) -> Grant:
+    """Asks for RDMA again, on the blocks that the connection has. Its old QP must be gone."""
+    route = _own(service, caller, retrial.id).hints.route
+    route = await service.route_to(retrial.peer or (route.peer if route else None))
+    record = _own(service, caller, retrial.id)
+    service.broker.retry(record, route, tuple(retrial.avoid))
+    return await _outcome(record)
+
+
+@operation("Renew", Http("POST", "/v1/connections/{id}/renew"), on_socket=False)
+async def renew(service: Service, caller: Caller, renewal: Renewal) -> Grant:
+    """Extends the lease."""
+    record = _own(service, caller, renewal.id)
+    service.broker.renew(record, renewal.ttl_seconds)
+    return views.grant(record)
+
+
+@operation("Close", Http("DELETE", "/v1/connections/{id}", 204))
+async def close(service: Service, caller: Caller, which: ById) -> Empty:
+    """Frees all that the connection holds. Its QP must be gone."""
+    service.broker.close(_own(service, caller, which.id))
+    return Empty()
+
+
+@operation("GetConnection", Http("GET", "/v1/connections/{id}"), wrapper="connection")
+async def get_connection(service: Service, caller: Caller, which: ById) -> Grant:
+    """Shows one connection."""
+    return views.grant(_find(service, which.id))
+
+
+@operation("ListConnections", Http("GET", "/v1/connections"))
+async def list_connections(service: Service, caller: Caller, query: ConnectionQuery) -> ConnectionPage:
+    """Lists connections, oldest first."""
+    rows = [record for record in service.books.records.values() if record.state]
+    if query.state:
+        rows = [record for record in rows if record.state == query.state]
+    if query.transport:
+        rows = [record for record in rows if record.on_tcp == (query.transport == "tcp")]
+    if query.device:
+        rows = [record for record in rows if record.seat and record.seat.post.device.name == query.device]
+    if query.holder:
+        rows = [record for record in rows if record.holder.name == query.holder]
+    return ConnectionPage.model_validate(views.page(rows, query, views.grant))

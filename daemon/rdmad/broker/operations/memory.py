@@ -1,0 +1,58 @@
+"""Operations on the pool, and on the memory that a holder registers itself."""
+
+from rdmad.broker import views
+from rdmad.broker.operations.table import Caller, Http, operation
+from rdmad.broker.records import Holder
+from rdmad.broker.service import Service
+from rdmad.protocol.base import ById, Empty, NoParameters
+from rdmad.protocol.connections import SLAB_BYTES
+from rdmad.protocol.errors import Forbidden, NotFound, Unavailable
+from rdmad.protocol.usage import Pin, Pool, ReleasedSlabs, SlabDescriptor, SlabIds
+
+
+async def _process(service: Service, caller: Caller) -> Holder:
+    if not caller.peer:
+        raise Forbidden("this is only for holders on the socket")
+    return await service.processes.holder(caller.peer)
+
+
+@operation("GetPool", Http("GET", "/v1/pool"), wrapper="pool")
+async def get_pool(service: Service, caller: Caller, _: NoParameters) -> Pool:
+    """Shows the DMA pool, and its use by holder."""
+    return views.pool(service.broker, service.reserve)
+
+
+@operation("FetchSlab")
+async def fetch_slab(service: Service, caller: Caller, which: ById) -> SlabDescriptor:
+    """Sends a slab's memfd by SCM_RIGHTS. The daemon keeps no copy, so a second fetch gives other memory."""
+    slab = (await _process(service, caller)).account.pool.slabs.get(which.id)
+    if not slab:
+        raise NotFound(f"the caller has no slab {which.id}")
+    # A holder that fetches again and again must not drain the reserve.
+    from_reserve, slab.fetched = not slab.fetched, True
+    try:
+        caller.descriptors.append(await service.reserve.take(from_reserve=from_reserve))
+    except OSError as error:
+        raise Unavailable(f"the daemon could not make a slab: {error}") from error
+    return SlabDescriptor(descriptor=0, size_bytes=SLAB_BYTES)
+
+
+@operation("CheckSlabs")
+async def check_slabs(service: Service, caller: Caller, mapped: SlabIds) -> ReleasedSlabs:
+    """Says which of these slabs the caller should unmap. It is for a holder that may have missed events."""
+    held = (await _process(service, caller)).account.pool.slabs
+    return ReleasedSlabs(released=[slab for slab in mapped.slabs if slab not in held])
+
+
+@operation("Pin")
+async def pin(service: Service, caller: Caller, wanted: Pin) -> Empty:
+    """Enters a registration of the caller's own memory in its books, if its limits allow it."""
+    service.broker.pin(await _process(service, caller), wanted)
+    return Empty()
+
+
+@operation("Unpin")
+async def unpin(service: Service, caller: Caller, which: ById) -> Empty:
+    """Takes a registration out of the caller's books."""
+    service.books.ledger.unpin((await _process(service, caller)).account, which.id)
+    return Empty()

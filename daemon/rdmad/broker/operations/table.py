@@ -1,0 +1,62 @@
+"""How an operation is declared. Both fronts, and both of their schemas, are built from these declarations."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar, get_type_hints
+
+from rdmad.broker.service import Service
+from rdmad.host.process import Credentials
+from rdmad.protocol.base import Input, Output
+
+
+@dataclass(slots=True)
+class Caller:
+    peer: Credentials | None  # None over HTTP
+    is_administrator: bool
+    # The socket front sends these with the reply, and then closes them.
+    descriptors: list[int] = field(default_factory=list)
+    # The socket front calls this if the reply cannot be delivered.
+    undo: Callable[[], None] | None = None
+
+
+Handler = Callable[[Service, Caller, Any], Awaitable[Output]]
+HandlerT = TypeVar("HandlerT", bound=Handler)
+
+
+@dataclass(frozen=True)
+class Http:
+    method: Literal["GET", "POST", "DELETE"]
+    path: str
+    status: int = 200
+    parameters: type[Input] | None = None  # If HTTP takes more than the socket does.
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    summary: str
+    handler: Handler
+    parameters: type[Input]
+    result: type[Output]
+    # Varlink wraps a lone object, as {"connection": ...}. HTTP sends it bare.
+    wrapper: str | None
+    http: Http | None
+    on_socket: bool
+
+
+OPERATIONS: dict[str, Operation] = {}
+
+
+def operation(
+    name: str, http: Http | None = None, *, wrapper: str | None = None, on_socket: bool = True
+) -> Callable[[HandlerT], HandlerT]:
+    """The handler's annotations give the models, and its docstring the summary."""
+
+    def declare(handler: HandlerT) -> HandlerT:
+        *_, parameters, result = get_type_hints(handler).values()
+        summary = inspect.getdoc(handler) or ""
+        OPERATIONS[name] = Operation(name, summary, handler, parameters, result, wrapper, http, on_socket)
+        return handler
+
+    return declare

@@ -1,0 +1,85 @@
+"""The broker on an event loop, with the host around it: timers, processes, routes, the reserve and the devices."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from rdmad.broker.broker import Broker
+from rdmad.broker.processes import Processes
+from rdmad.devices.placement import open_ports
+from rdmad.devices.routing import Router
+from rdmad.devices.scanner import Scanner
+from rdmad.devices.simulated import Simulator
+from rdmad.host import changes
+from rdmad.host.process import host_memory_bytes
+from rdmad.host.slabs import Reserve
+from rdmad.policy.config import Config
+from rdmad.policy.gids import IpAddress, Route, is_routable
+
+
+class Service:
+    def __init__(self, config: Config, *, simulate: bool, captured_sysfs: Path | None = None) -> None:
+        host_bytes = host_memory_bytes()
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
+        self.broker = Broker(config, host_bytes, self._loop.time)
+        self.books = self.broker.books
+        self.books.on_deadline = self._wake_by
+        self.processes = Processes(self.broker)
+        reserve_bytes = min(config.pool.reserve.of(host_bytes), config.pool.limit.of(host_bytes))
+        self.reserve = Reserve(reserve_bytes, huge_pages=config.pool.huge_pages)
+        self.simulator = Simulator(self.broker.devices, config.simulate.device, host_bytes) if simulate else None
+        self.scanner: Scanner | None = None
+        if captured_sysfs:
+            self.scanner = Scanner(self.broker.devices, captured_sysfs, list_links=None)
+        elif not simulate:
+            self.scanner = Scanner(self.broker.devices)
+        self.ready = asyncio.Event()
+        self._router = Router()
+
+    async def run_until(self, stop: asyncio.Event, *fronts: Coroutine[Any, Any, None]) -> None:
+        """If one of the tasks fails, all end: a daemon that is half alive helps nobody."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.processes.close)
+            stack.callback(lambda: self._timer.cancel() if self._timer else None)
+            changes.watch_routes(stack, self._router.forget)
+            jobs = [*fronts, self.reserve.keep_filled(), self._become_ready()]
+            if self.scanner:
+                jobs.append(self.scanner.run())
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(job) for job in jobs]
+                await stop.wait()
+                for task in tasks:
+                    task.cancel()
+
+    async def _become_ready(self) -> None:
+        await self.reserve.filled_once.wait()
+        if self.scanner:
+            await self.scanner.scanned_once.wait()
+        self.ready.set()
+
+    def _wake_by(self, due: float) -> None:
+        if due < self._timer_due:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_due = self._loop.call_at(due, self._on_timer), due
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_due = None, math.inf
+        try:
+            self.broker.run_deadlines()
+        finally:
+            if (due := self.books.deadlines.earliest()) is not None:
+                self._wake_by(due)
+
+    async def route_to(self, peer: IpAddress | None) -> Route | None:
+        if peer is None:
+            return None
+        ports = open_ports(self.broker.devices.by_id.values())
+        if len(ports) <= 1 and sum(is_routable(gid) for _, port in ports for gid in port.gids) <= 1:
+            return Route(peer)  # There is nothing to choose between.
+        return await self._router.route_to(peer)

@@ -1,0 +1,1 @@
+"""The device pool: real and simulated devices behind one interface."""

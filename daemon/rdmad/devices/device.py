@@ -1,0 +1,75 @@
+"""One device, as the broker sees it whether it is real or simulated."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from rdmad.devices.probe import Probed
+from rdmad.policy.device_account import DeviceAccount
+from rdmad.policy.ledger import Price
+from rdmad.protocol.devices import Port
+from rdmad.protocol.reasons import Reason, Refusal
+from rdmad.verbs.interface import Caps, Limits
+from rdmad.verbs.profiles import UNKNOWN_DRIVER, Profile
+
+MAX_PRICES_CACHED = 256
+
+
+class CallFailed(OSError):
+    """A verbs call that the daemon made for a holder has failed. `strerror` names the call."""
+
+
+class Device(ABC):
+    simulated = False
+    # On a simulated device this stands for each holder's limit.
+    memlock_bytes: int | None = None
+
+    def __init__(self, device_id: str, name: str, guid: str, driver: str, profile: Profile) -> None:
+        self.id = device_id
+        self.name = name
+        self.guid = guid
+        self.driver = driver
+        self.profile = profile
+        self.kernel_index: int | None = None
+        self.numa_node: int | None = None
+        self.ports: dict[int, Port] = {}
+        self.unusable_because: str | None = "it has not been probed yet"
+        self.limits = UNKNOWN_DRIVER.limits
+        self.probed = Probed()
+        self.account = DeviceAccount()
+        self.price = functools.lru_cache(MAX_PRICES_CACHED)(self._price)
+
+    def set_limits(self, limits: Limits) -> None:
+        self.limits = limits
+        self.account.max_qp, self.account.max_mr = limits.max_qp, limits.max_mr
+
+    @property
+    def inline_competes_with_depth(self) -> bool:
+        """A driver that rdmad does not know may well do as mlx5 does."""
+        return self.profile.max_send_ring_bytes is not None or self.profile is UNKNOWN_DRIVER
+
+    def refusal_of_size(self, caps: Caps) -> Refusal | None:
+        """What the limits already known say of these caps."""
+        if max(caps.send_sge, caps.recv_sge) > self.limits.max_sge:
+            return Refusal(Reason.DEVICE_ERROR, f"the device takes at most {self.limits.max_sge} scatter entries")
+        max_send_wr = self.probed.max_send_wr
+        if self.profile.max_send_ring_bytes is not None:
+            narrowest, asked = (self.profile.rings(each)[0].entry_bytes for each in (Caps(1, 1), caps))
+            max_send_wr = max_send_wr * narrowest // asked
+        if caps.send_wr > max_send_wr or caps.recv_wr > self.probed.max_recv_wr:
+            return Refusal(
+                Reason.DEVICE_LIMIT, f"the device's deepest queues are {max_send_wr}/{self.probed.max_recv_wr}"
+            )
+        return None
+
+    def _price(self, caps: Caps, unpooled_bytes: int) -> Price:
+        queue_bytes = self.profile.queue_bytes(caps)
+        return Price(caps.send_wr + caps.recv_wr, queue_bytes, self.profile.queues_are_locked, unpooled_bytes)
+
+    @abstractmethod
+    def rehearse(self, caps: Caps, price: Price, contiguous_bytes: int) -> None:
+        """Raises CallFailed with what the holder's own calls would meet, if that can be known here."""
+
+    @abstractmethod
+    def check_health(self, on_result: Callable[[bool], None]) -> None:
+        """Tries the smallest QP. `on_result` is called on the loop, now or later."""

@@ -1,0 +1,54 @@
+"""The host's devices, and word of each change to them."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Protocol
+
+from rdmad.devices.device import Device
+from rdmad.protocol.devices import Port
+
+
+class Observer(Protocol):
+    def device_added(self, device: Device) -> None: ...
+    def device_removed(self, device: Device) -> None: ...
+    def device_renamed(self, device: Device, old_name: str) -> None: ...
+    def device_ready(self, device: Device) -> None: ...
+    def port_changed(self, device: Device, before: Port | None, after: Port) -> None: ...
+
+
+class DevicePool:
+    observer: Observer
+
+    def __init__(self, no_grants: Iterable[str] = ()) -> None:
+        self.by_id: dict[str, Device] = {}
+        self.no_grants = list(no_grants)
+
+    def named(self, name: str) -> Device | None:
+        return next((device for device in self.by_id.values() if device.name == name), None)
+
+    def is_kept_out(self, device: Device) -> bool:
+        return any(fnmatchcase(device.name, pattern) or device.guid == pattern for pattern in self.no_grants)
+
+    def why_unusable(self, device: Device) -> str | None:
+        return "the config keeps it out of grants" if self.is_kept_out(device) else device.unusable_because
+
+    def add(self, device: Device) -> None:
+        self.by_id[device.id] = device
+        self.observer.device_added(device)
+
+    def remove(self, device: Device) -> None:
+        """A removal may be announced more than once."""
+        if self.by_id.pop(device.id, None):
+            self.observer.device_removed(device)
+
+    def rename(self, device: Device, name: str) -> None:
+        if name != device.name:
+            old_name, device.name = device.name, name
+            self.observer.device_renamed(device, old_name)
+
+    def update_port(self, device: Device, port: Port) -> None:
+        before = device.ports.get(port.number)
+        if port != before:
+            device.ports[port.number] = port
+            if device.id in self.by_id:
+                self.observer.port_changed(device, before, port)

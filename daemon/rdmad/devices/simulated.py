@@ -1,0 +1,175 @@
+"""Simulated devices, and the faults that they take."""
+
+import dataclasses
+import errno
+import secrets
+import zlib
+from collections.abc import Callable, Iterable
+from ipaddress import IPv6Address
+
+from rdmad.devices.device import CallFailed, Device
+from rdmad.devices.pool import DevicePool
+from rdmad.devices.probe import probe
+from rdmad.policy import config
+from rdmad.policy.ledger import Price
+from rdmad.protocol.devices import FIELDS_NEEDED, Fault, Gid, Port
+from rdmad.protocol.errors import Conflict, Invalid, NotFound
+from rdmad.verbs.interface import Caps
+from rdmad.verbs.profiles import PAGE_BYTES, PROFILES, Profile
+from rdmad.verbs.simulated.context import Context
+
+_LINK_LOCAL = 0xFE80 << 112
+_DOCUMENTATION_NETWORK = int(IPv6Address("::ffff:198.51.100.0"))
+
+
+def _profile(settings: config.SimulatedDevice) -> Profile:
+    profile = PROFILES[settings.profile]
+    limits = profile.limits._replace(**settings.model_dump(include={"max_qp", "max_mr", "windows"}, exclude_none=True))
+    keeps_inline = settings.max_inline is None or profile.ignores_inline
+    return dataclasses.replace(
+        profile, limits=limits, max_inline=profile.max_inline if keeps_inline else settings.max_inline or 0
+    )
+
+
+class SimulatedDevice(Device):
+    simulated = True
+
+    def __init__(self, settings: config.SimulatedDevice, position: int, host_bytes: int) -> None:
+        self._guid_number = 0x0200_5349 << 32 | zlib.crc32(settings.name.encode()) & ~0xF
+        guid = IPv6Address(self._guid_number).exploded[20:]
+        super().__init__(f"simulated-{secrets.token_hex(6)}", settings.name, guid, settings.profile, _profile(settings))
+        self.settings = settings
+        self.position = position
+        self.numa_node = settings.numa_node
+        self.memlock_bytes = settings.memlock.of(host_bytes) if settings.memlock else None
+        self._memory_bytes = settings.memory.of(host_bytes) if settings.memory else None
+        self.failures_left = 0
+        self.failure = (errno.ENOMEM, "create_qp")
+        self.max_order: int | None = None
+        self.ports = {port.number: port for port in self.healthy_ports()}
+        self.set_limits(self.profile.limits)
+        if self.profile.reliable_connected:
+            self.probed = probe(Context(self.profile), self.profile)
+            self.unusable_because = None
+        else:
+            self.unusable_because = f"{self.driver} has no reliable connected (RC) queue pairs"
+
+    def healthy_ports(self) -> list[Port]:
+        settings = self.settings
+        link_layer = settings.link_layer or ("ethernet" if settings.gids else self.profile.link_layer)
+        ports = []
+        for number in range(1, settings.ports + 1):
+            host_number = (self.position * settings.ports + number - 1) % 254 + 1
+            link_local = IPv6Address(_LINK_LOCAL | self._guid_number + number)
+            if settings.gids is not None:
+                gids = [gid.entry() for gid in settings.gids]
+            elif link_layer == "infiniband":
+                gids = [Gid(index=0, address=link_local, type="ib")]
+            else:
+                addresses = (link_local, IPv6Address(_DOCUMENTATION_NETWORK + host_number))
+                gids = [Gid(index=index, address=address, type="roce_v2") for index, address in enumerate(addresses)]
+            infiniband = link_layer == "infiniband"
+            ports.append(
+                Port(
+                    number=number,
+                    state="active",
+                    link_layer=link_layer,
+                    lid=host_number if infiniband else 0,
+                    mtu=4096 if infiniband else 1024,
+                    netdevs=_netdevs(gids),
+                    gids=gids,
+                )
+            )
+        return ports
+
+    def _meet_injected_failure(self) -> None:
+        if self.failures_left:
+            self.failures_left -= 1
+            raise CallFailed(*self.failure)
+
+    def rehearse(self, caps: Caps, price: Price, contiguous_bytes: int) -> None:
+        self._meet_injected_failure()
+        held, max_total_wr = self.account, self.settings.max_total_wr
+        needed_bytes = held.queue_bytes + held.unpooled_bytes + price.queue_bytes + price.unpooled_bytes
+        if (
+            (self.max_order is not None and contiguous_bytes > PAGE_BYTES << self.max_order)
+            or (self._memory_bytes is not None and needed_bytes > self._memory_bytes)
+            or (max_total_wr is not None and held.work_requests + price.work_requests > max_total_wr)
+        ):
+            raise CallFailed(errno.ENOMEM, "create_qp")
+        try:
+            self.profile.granted(caps)
+        except OSError as error:
+            raise CallFailed(error.errno, "create_qp") from error
+
+    def check_health(self, on_result: Callable[[bool], None]) -> None:
+        try:
+            self._meet_injected_failure()
+        except CallFailed:
+            on_result(False)
+        else:
+            on_result(True)
+
+
+def _netdevs(gids: Iterable[Gid]) -> list[str]:
+    return sorted({gid.netdev for gid in gids if gid.netdev})
+
+
+class Simulator:
+    def __init__(self, pool: DevicePool, devices: Iterable[config.SimulatedDevice], host_bytes: int) -> None:
+        self._pool = pool
+        self._host_bytes = host_bytes
+        # Removed devices stay here, so that they can be restored.
+        self.devices = {each.name: SimulatedDevice(each, at, host_bytes) for at, each in enumerate(devices)}
+        for device in self.devices.values():
+            pool.add(device)
+
+    def inject(self, fault: Fault) -> None:
+        device = self.devices.get(fault.name)
+        if device is None:
+            raise NotFound(f"there is no simulated device {fault.name}")
+        for field in FIELDS_NEEDED.get(fault.kind, ()):
+            if getattr(fault, field) is None:
+                raise Invalid(f"{field}: a {fault.kind} fault needs this field", field=field)
+        if fault.port is not None and fault.port not in device.ports:
+            raise Invalid(f"port: {device.name} has no port {fault.port}", field="port")
+        if device.id not in self._pool.by_id and fault.kind not in ("remove", "restore"):
+            raise Conflict(f"{device.name} is removed; restore it first")
+        match fault.kind:
+            case "fail_create":
+                device.failures_left, device.failure = fault.count, (fault.errno, fault.stage)
+            case "fragment":
+                device.max_order = fault.max_order
+            case "port_down" | "port_up":
+                self._change_ports(device, fault.port, state="down" if fault.kind == "port_down" else "active")
+            case "set_gids":
+                gids = [gid.entry() for gid in fault.gids or ()]
+                self._change_ports(device, fault.port, gids=gids, netdevs=_netdevs(gids))
+            case "rename":
+                self._rename(device, fault.new_name or device.name)
+            case "remove":
+                self._pool.remove(device)
+            case "restore":
+                self._restore(device)
+
+    def _change_ports(self, device: Device, number: int | None, **changes: object) -> None:
+        for port in list(device.ports.values()):
+            if number in (None, port.number):
+                self._pool.update_port(device, port.model_copy(update=changes))
+
+    def _rename(self, device: SimulatedDevice, name: str) -> None:
+        if self.devices.get(name, device) is not device or self._pool.named(name) not in (None, device):
+            raise Conflict(f"there is a device {name} already")
+        self.devices[name] = self.devices.pop(device.name)
+        self._pool.rename(device, name)
+
+    def _restore(self, device: SimulatedDevice) -> None:
+        if device.id not in self._pool.by_id:
+            anew = self.devices[device.name] = SimulatedDevice(device.settings, device.position, self._host_bytes)
+            anew.name = device.name
+            self._pool.add(anew)
+            return
+        device.failures_left, device.max_order = 0, None
+        for port in device.healthy_ports():
+            self._pool.update_port(device, port)
+        self._pool.observer.device_ready(device)

@@ -1,0 +1,1 @@
+"""What Linux says and takes: sysfs, netlink, procfs and memory."""

@@ -1,0 +1,61 @@
+"""Who is on the other end of a socket, and what procfs says of a process."""
+
+import os
+import re
+import socket
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from rdmad.host import sysfs
+
+_CREDENTIALS = struct.Struct("iII")
+_CAP_IPC_LOCK = 1 << 14
+_NODES = Path("/sys/devices/system/node")
+
+
+class Credentials(NamedTuple):
+    pid: int  # 0 if the process is outside our pid namespace
+    uid: int
+    gid: int
+
+
+class Facts(NamedTuple):
+    command: str | None = None
+    memlock_bytes: int | None = None  # None: no limit binds it, or none can be read.
+    pinned_bytes: int = 0
+    numa_node: int | None = None
+
+
+def peer_credentials(sock: socket.socket) -> Credentials:
+    return Credentials(*_CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)))
+
+
+def host_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _numa_node(cpu_mask: int) -> int | None:
+    """The node that has all of these CPUs, if there is one."""
+    for name in sysfs.names_in(_NODES):
+        mask = sysfs.read(_NODES / name / "cpumap") if re.fullmatch(r"node[0-9]+", name) else None
+        if mask and not cpu_mask & ~int(mask.replace(",", ""), 16):
+            return int(name.removeprefix("node"))
+    return None
+
+
+def read_facts(pid: int) -> Facts:
+    """The limit is the live process's own, whatever limits.conf says today."""
+    lines = (sysfs.read(f"/proc/{pid}/status") or "").split("\n")
+    status = {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    limit = re.search(r"^Max locked memory +([0-9]+)", sysfs.read(f"/proc/{pid}/limits") or "", re.MULTILINE)
+    # The kernel honours the capability only in the first user namespace, which maps every uid.
+    first_namespace = (sysfs.read(f"/proc/{pid}/uid_map") or "0 0 4294967295").split() == ["0", "0", "4294967295"]
+    exempt = first_namespace and int(status.get("CapEff", "0"), 16) & _CAP_IPC_LOCK
+    cpus = status.get("Cpus_allowed", "").replace(",", "")
+    return Facts(
+        command=sysfs.read(f"/proc/{pid}/comm"),
+        memlock_bytes=int(limit[1]) if limit and not exempt else None,
+        pinned_bytes=int(status.get("VmPin", "0").split()[0]) * 1024,
+        numa_node=_numa_node(int(cpus, 16)) if cpus else None,
+    )

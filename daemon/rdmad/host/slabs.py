@@ -1,0 +1,72 @@
+"""The memory behind slabs: sealed memfds, and a reserve of them faulted in before memory fragments."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+from collections import deque
+from typing import NamedTuple
+
+from rdmad.protocol.connections import SLAB_BYTES
+
+REFILL_RETRY_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class SlabMemory(NamedTuple):
+    descriptor: int
+    huge: bool
+
+
+def _make(flags: int) -> int:
+    descriptor = os.memfd_create("rdmad-slab", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
+    try:
+        os.posix_fallocate(descriptor, 0, SLAB_BYTES)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def make_slab(huge_pages: bool) -> SlabMemory:
+    if huge_pages:
+        with contextlib.suppress(OSError):
+            return SlabMemory(_make(os.MFD_HUGETLB | os.MFD_HUGE_2MB), huge=True)
+    return SlabMemory(_make(0), huge=False)
+
+
+class Reserve:
+    def __init__(self, target_bytes: int, *, huge_pages: bool) -> None:
+        self.target_slabs = target_bytes // SLAB_BYTES
+        self.huge_pages = huge_pages
+        self.slabs: deque[SlabMemory] = deque()
+        self.filled_once = asyncio.Event()
+        self._drawn_on = asyncio.Event()
+
+    async def take(self, *, from_reserve: bool) -> int:
+        """A descriptor that the caller must close."""
+        if from_reserve and self.slabs:
+            self._drawn_on.set()
+            return self.slabs.popleft().descriptor
+        return (await asyncio.to_thread(make_slab, self.huge_pages and from_reserve)).descriptor
+
+    async def keep_filled(self) -> None:
+        try:
+            while True:
+                self._drawn_on.clear()
+                try:
+                    while len(self.slabs) < self.target_slabs:
+                        self.slabs.append(await asyncio.to_thread(make_slab, self.huge_pages))
+                except OSError as error:
+                    log.warning("the reserve has %d of %d slabs: %s", len(self.slabs), self.target_slabs, error)
+                    self.filled_once.set()
+                    await asyncio.sleep(REFILL_RETRY_SECONDS)
+                else:
+                    self.filled_once.set()
+                    await self._drawn_on.wait()
+        finally:
+            while self.slabs:
+                os.close(self.slabs.pop().descriptor)

@@ -1,0 +1,146 @@
+"""Devices and ports in sysfs. Any file may be missing or fail to read, and then costs only its own value.
+
+A read may wait on firmware, so none of this runs on the event loop.
+"""
+
+import os
+import re
+from ipaddress import IPv6Address
+from pathlib import Path
+from typing import NamedTuple
+
+from rdmad.protocol.devices import Gid, GidType, Port
+
+PORT_STATES = ("nop", "down", "init", "armed", "active", "active_defer")
+_UNUSED_GIDS = {IPv6Address("::"), IPv6Address("fe80::")}
+_DRIVER_OF_MODULE = {
+    "mlx5_core": "mlx5",
+    "mlx4_core": "mlx4",
+    "ice": "irdma",
+    "i40e": "irdma",
+    "vmw_pvrdma": "pvrdma",
+    "ib_qib": "qib",
+}
+
+
+class Identity(NamedTuple):
+    guid: str
+    driver: str
+    numa_node: int | None
+
+
+def read(path: str | Path) -> str | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 4096).decode(errors="replace").strip()
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+
+
+def read_number(path: str | Path) -> int | None:
+    """The number that the file starts with: `4: ACTIVE` is 4, and `0x1a` is 26."""
+    match = re.match(r"0x[0-9a-f]+|[0-9]+", read(path) or "")
+    return int(match[0], 16 if "x" in match[0] else 10) if match else None
+
+
+def names_in(folder: str | Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))  # noqa: PTH208 - a Path for each entry costs more than reading it
+    except OSError:
+        return []
+
+
+def _numbers_in(folder: Path) -> list[int]:
+    return sorted(int(name) for name in names_in(folder) if name.isdecimal())
+
+
+def device_folder(root: Path, name: str) -> Path:
+    return root / "class/infiniband" / name
+
+
+def device_names(root: Path) -> list[str]:
+    return [name for name in names_in(root / "class/infiniband") if device_folder(root, name).is_dir()]
+
+
+def read_identity(folder: Path) -> Identity:
+    link = folder / "device/driver"
+    module = link.readlink().name if link.is_symlink() else "unknown"
+    return Identity(
+        guid=read(folder / "node_guid") or "",
+        driver=_DRIVER_OF_MODULE.get(module, module),
+        numa_node=read_number(folder / "device/numa_node"),
+    )
+
+
+def _read_state(port_folder: Path) -> str:
+    text = (read(port_folder / "state") or "").lower()
+    number = text.partition(":")[0]
+    if number.isdecimal() and int(number) < len(PORT_STATES):
+        return PORT_STATES[int(number)]
+    return text if text in PORT_STATES else "unknown"
+
+
+def read_port_states(folder: Path) -> dict[int, str]:
+    return {number: _read_state(folder / f"ports/{number}") for number in _numbers_in(folder / "ports")}
+
+
+def read_rate_gbps(port_folder: str | Path) -> float | None:
+    match = re.match(r"[0-9]+(\.[0-9]+)?(?= Gb/sec)", read(f"{port_folder}/rate") or "")
+    return float(match[0]) if match else None
+
+
+def _read_gids(port_folder: Path, link_layer: str) -> list[Gid]:
+    gids = []
+    for index in _numbers_in(port_folder / "gids"):
+        text = read(f"{port_folder}/gids/{index}") or ""
+        if not text.strip("0:"):
+            continue
+        try:
+            address = IPv6Address(text)
+        except ValueError:
+            continue
+        kind: GidType = "ib"
+        if link_layer == "ethernet":
+            # In a container, the slots of other namespaces have an address but no readable type.
+            type_text = read(f"{port_folder}/gid_attrs/types/{index}")
+            if type_text is None and (port_folder / "gid_attrs").is_dir():
+                continue
+            kind = "roce_v2" if type_text == "RoCE v2" else "roce_v1"
+        if address not in _UNUSED_GIDS:
+            gids.append(
+                Gid(index=index, address=address, type=kind, netdev=read(f"{port_folder}/gid_attrs/ndevs/{index}"))
+            )
+    return gids
+
+
+def read_ports(folder: Path) -> list[Port]:
+    ports = []
+    for number, state in read_port_states(folder).items():
+        port_folder = folder / f"ports/{number}"
+        link_layer = (read(port_folder / "link_layer") or "unknown").lower()
+        gids = _read_gids(port_folder, link_layer)
+        # An IPoIB interface has no GID of its own. It hangs off the same PCI function, and names its port.
+        own_netdevs = [
+            name
+            for name in names_in(folder / "device/net")
+            if read_number(folder / "device/net" / name / "dev_port") == number - 1
+        ]
+        ports.append(
+            Port(
+                number=number,
+                state=state,
+                link_layer=link_layer,
+                rate_gbps=read_rate_gbps(port_folder),
+                lid=read_number(port_folder / "lid") or 0,
+                netdevs=sorted({*own_netdevs, *(gid.netdev for gid in gids if gid.netdev)}),
+                gids=gids,
+            )
+        )
+    return ports
+
+
+def read_netdev_mtu(root: Path, netdev: str) -> int | None:
+    return read_number(root / "class/net" / netdev / "mtu")

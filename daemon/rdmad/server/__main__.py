@@ -1,0 +1,3 @@
+from rdmad.server.main import main
+
+main(prog_name="rdmad")

@@ -1,0 +1,94 @@
+"""Prometheus metrics. They come from running totals, so a scrape costs the same however many connections there are."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rdmad.broker import views
+from rdmad.broker.service import Service
+from rdmad.protocol.reasons import Reason
+from rdmad.protocol.text import printable
+
+MAX_HOLDER_SERIES = 20
+
+Samples = Iterable[tuple[tuple[str, ...], float]]
+
+
+def family(name: str, description: str, labels: tuple[str, ...], samples: Samples) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    metric = kind(f"rdmad_{name}", description, labels=labels)
+    for values, value in samples:
+        metric.add_metric(values, value)
+    return metric
+
+
+def single(name: str, description: str, value: float) -> Metric:
+    return family(name, description, (), [((), value)])
+
+
+class Metrics(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._registry = CollectorRegistry(auto_describe=False)
+        self._registry.register(self)
+        ProcessCollector(namespace="rdmad", registry=self._registry)
+
+    async def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        simulated = str(self._service.simulator is not None).lower()
+        yield family("build_info", "The running release.", ("version", "simulated"), [((views.VERSION, simulated), 1)])
+        yield from self._connections()
+        yield from self._devices()
+        yield from self._memory()
+
+    def _connections(self) -> Iterator[Metric]:
+        books = self._service.books
+        on_rdma = [((post.device.name, "rdma"), len(post.records)) for post in books.posts.values()]
+        samples = [*on_rdma, (("", "tcp"), books.tcp_connections)]
+        yield family("connections", "Connections in the books.", ("device", "transport"), samples)
+        fallbacks = (((reason,), books.fallbacks[reason]) for reason in Reason)
+        yield family("fallbacks_total", "Times that a connection went to TCP.", ("reason",), fallbacks)
+        yield family("sizing_steps_total", "Rungs refused.", ("device", "reason"), books.sizing_steps.items())
+        yield single("holders", "Holders in the books.", sum(each.holds_something for each in books.holders.values()))
+        yield single("event_listeners_cut_off_total", "Listeners that read too slowly.", books.events.listeners_cut_off)
+
+    def _devices(self) -> Iterator[Metric]:
+        broker = self._service.broker
+        posts = list(broker.books.posts.values())
+        identities = (
+            ((each.name, each.driver, str(each.simulated).lower()), 1) for each in broker.devices.by_id.values()
+        )
+        yield family("device_info", "Devices in the pool.", ("device", "driver", "simulated"), identities)
+        for name, description, values in (
+            ("device_usable", "1 if it can get grants.", [not broker.devices.why_unusable(p.device) for p in posts]),
+            ("device_resting", "1 while it is rested for failing.", [post.rests > 0 for post in posts]),
+            ("setups_in_flight", "Offers not yet confirmed.", [len(post.gate.in_flight) for post in posts]),
+            ("setups_waiting", "Setups that wait for admission.", [post.gate.waiting for post in posts]),
+        ):
+            yield family(name, description, ("device",), zip([(p.device.name,) for p in posts], values, strict=True))
+
+    def _memory(self) -> Iterator[Metric]:
+        books = self._service.books
+        queues, pool = books.ledger.queues, views.pool(self._service.broker, self._service.reserve, holders=0)
+        yield single("queue_memory_used_bytes", "Memory of granted queues.", queues.used_bytes)
+        yield single("queue_memory_limit_bytes", "The queue memory budget.", queues.limit_bytes)
+        yield single("pool_used_bytes", "Blocks that connections hold.", pool.used_bytes)
+        yield single("pool_held_bytes", "Whole slabs that holders have.", pool.held_bytes)
+        yield single("pool_limit_bytes", "The limit on slabs held.", pool.limit_bytes)
+        yield single("pool_reserve_bytes", "Slabs faulted in and not yet handed out.", pool.reserve_bytes)
+        yield single("pool_slabs_made_total", "Slabs given to holders.", pool.slabs_made)
+        yield single("pool_registrations_made_total", "Registrations of a slab on a device.", pool.registrations_made)
+        # A process is labelled by its command, since a pid would make a new series of every run.
+        by_holder = Counter[str]()
+        for holder in books.holders.values():
+            name = holder.name if holder.pid is None else holder.facts.command or "unknown"
+            by_holder[printable(name)] += holder.account.pool.used_bytes
+        largest = (((name,), used) for name, used in by_holder.most_common(MAX_HOLDER_SERIES) if used)
+        yield family(
+            "pool_holder_used_bytes", f"Blocks of the {MAX_HOLDER_SERIES} largest holders.", ("holder",), largest
+        )

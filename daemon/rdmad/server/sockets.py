@@ -1,0 +1,51 @@
+"""Claims the daemon's Unix socket."""
+
+import fcntl
+import os
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+from rdmad.protocol import paths
+
+BACKLOG = 4096
+
+
+class StartError(Exception):
+    """The daemon cannot start. The message says why."""
+
+
+def default_socket_path() -> Path:
+    if os.geteuid() == 0 or os.access(paths.SYSTEM_SOCKET.parent, os.W_OK):
+        return paths.SYSTEM_SOCKET
+    path = paths.private_socket()
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    if not paths.is_private(path.parent):
+        raise StartError(f"{path.parent} is not a private folder of yours; remove it, or name another with --socket")
+    return path
+
+
+def lock(stack: ExitStack, path: Path, what: str) -> None:
+    """The kernel drops the lock with the process, so a crash leaves nothing to clean up."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    stack.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise StartError(f"another rdmad is using {what}") from None
+
+
+def listen(stack: ExitStack, path: Path) -> socket.socket:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock(stack, path.with_name(path.name + ".lock"), str(path))
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as trial:
+            if trial.connect_ex(str(path)) == 0:
+                raise StartError(f"another program is listening on {path}")
+        path.unlink()
+    listener.bind(str(path))
+    stack.callback(path.unlink, missing_ok=True)
+    path.chmod(0o660)
+    listener.listen(BACKLOG)
+    return listener

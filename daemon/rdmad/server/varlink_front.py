@@ -1,0 +1,163 @@
+"""The operations as varlink methods on the Unix socket."""
+
+import asyncio
+import logging
+import os
+import socket
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+from rdmad.broker.operations import OPERATIONS, Caller
+from rdmad.broker.processes import holder_name
+from rdmad.broker.service import Service
+from rdmad.broker.views import VERSION
+from rdmad.host.process import peer_credentials
+from rdmad.protocol.base import Flag, Input, explain, first_invalid_field
+from rdmad.protocol.errors import Invalid, Problem, Unavailable
+from rdmad.protocol.varlink import INTERFACE, Oversized, VarlinkSocket
+from rdmad.server import varlink_idl
+from rdmad.server.varlink_idl import SERVICE_INTERFACE
+
+MAX_CALL_BYTES = 256 << 10
+UNREAD_REPLY_SECONDS = 10
+ACCEPT_RETRY_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+_METHODS = {f"{INTERFACE}.{name}": each for name, each in OPERATIONS.items() if each.on_socket}
+
+
+class _Subscribe(Input):
+    all: Flag = False
+
+
+class _Call(BaseModel):
+    method: str
+    parameters: dict[str, Any] | None = None
+    oneway: bool | None = None
+    more: bool | None = None
+
+    def given(self) -> dict[str, Any]:
+        """In varlink, null and absent mean the same."""
+        return {name: value for name, value in (self.parameters or {}).items() if value is not None}
+
+
+def _reply(parameters: object) -> bytes:
+    return to_json({"parameters": parameters})
+
+
+def _service_error(name: str, **parameters: object) -> bytes:
+    return to_json({"error": f"{SERVICE_INTERFACE}.{name}", "parameters": parameters})
+
+
+def _problem(problem: Problem) -> bytes:
+    if isinstance(problem, Invalid):
+        return _service_error("InvalidParameter", parameter=problem.field or "", detail=problem.detail)
+    return to_json({"error": f"{INTERFACE}.{type(problem).__name__}", "parameters": problem.details()})
+
+
+def _introspect(call: _Call) -> bytes:
+    interface, _, method = call.method.rpartition(".")
+    if call.method == f"{SERVICE_INTERFACE}.GetInfo":
+        interfaces = [SERVICE_INTERFACE, INTERFACE]
+        return _reply({"vendor": "rdmad", "product": "rdmad", "version": VERSION, "url": "", "interfaces": interfaces})
+    if call.method == f"{SERVICE_INTERFACE}.GetInterfaceDescription":
+        interface = str(call.given().get("interface"))
+        if interface in (INTERFACE, SERVICE_INTERFACE):
+            text = varlink_idl.description() if interface == INTERFACE else varlink_idl.SERVICE_DESCRIPTION
+            return _reply({"description": text})
+    if interface in (INTERFACE, SERVICE_INTERFACE):
+        return _service_error("MethodNotFound", method=method)
+    return _service_error("InterfaceNotFound", interface=interface)
+
+
+class _Client:
+    def __init__(self, service: Service, sock: socket.socket) -> None:
+        self._service = service
+        self._peer = peer_credentials(sock)
+        self._is_administrator = self._peer.uid in (0, os.geteuid())
+        self._socket = VarlinkSocket(sock, MAX_CALL_BYTES, takes_descriptors=False)
+
+    async def serve(self) -> None:
+        try:
+            try:
+                while True:
+                    await self._answer(await self._socket.receive())
+            except Oversized as error:
+                await self._send(_problem(Invalid(str(error))))
+        except OSError:
+            pass  # It hung up, or stopped reading.
+        finally:
+            self._socket.close()
+
+    async def _send(self, message: bytes, descriptors: list[int] | None = None) -> None:
+        await self._socket.send(message, descriptors or (), timeout_seconds=UNREAD_REPLY_SECONDS)
+
+    async def _answer(self, message: bytes) -> None:
+        caller = Caller(self._peer, self._is_administrator)
+        oneway = False
+        try:
+            call = _Call.model_validate_json(message)
+            oneway = bool(call.oneway)
+            reply = await self._run(call, caller)
+        except ValidationError as error:
+            reply = _problem(Invalid(explain(error), field=first_invalid_field(error)))
+        except Problem as problem:
+            reply = _problem(problem)
+        try:
+            if not oneway:
+                await self._send(reply, caller.descriptors)
+        except OSError:
+            if caller.undo:
+                caller.undo()
+            raise
+        finally:
+            for descriptor in caller.descriptors:
+                os.close(descriptor)
+
+    async def _run(self, call: _Call, caller: Caller) -> bytes:
+        if operation := _METHODS.get(call.method):
+            result = await operation.handler(self._service, caller, operation.parameters.model_validate(call.given()))
+            return _reply({operation.wrapper: result} if operation.wrapper else result)
+        if call.method != f"{INTERFACE}.Subscribe":
+            return _introspect(call)
+        if call.more:
+            await self._stream_events(_Subscribe.model_validate(call.given()))
+        return _service_error("ExpectedMore")
+
+    async def _stream_events(self, wanted: _Subscribe) -> None:
+        """It ends only with the socket."""
+        task = asyncio.current_task()
+        if task is None:
+            raise Unavailable("events are streamed only from a task")
+        holder = None if wanted.all else holder_name(self._peer.pid)
+        with self._service.books.events.subscribe(holder, task.cancel) as subscription:
+            self._socket.ended.add_done_callback(lambda _: task.cancel())
+            while True:
+                events = await subscription.take()
+                await self._send(
+                    b"\0".join(to_json({"parameters": {"event": each}, "continues": True}) for each in events)
+                )
+
+
+async def serve(service: Service, listener: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    listener.setblocking(False)
+    clients: set[asyncio.Task[None]] = set()
+    try:
+        while True:
+            try:
+                sock, _ = await loop.sock_accept(listener)
+            except OSError as error:
+                log.warning("cannot accept a client on the socket: %s", error)
+                await asyncio.sleep(ACCEPT_RETRY_SECONDS)
+                continue
+            task = asyncio.create_task(_Client(service, sock).serve())
+            clients.add(task)
+            task.add_done_callback(clients.discard)
+    finally:
+        for task in clients:
+            task.cancel()
+        await asyncio.gather(*clients, return_exceptions=True)
