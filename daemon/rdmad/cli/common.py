@@ -1,0 +1,116 @@
+"""What the commands share: the line to the daemon, and output for people or for scripts."""
+
+import asyncio
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any, ParamSpec
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rdmad.client.daemon_line import DaemonLine, NoDaemon
+from rdmad.protocol.base import MAX_PAGE_ITEMS
+from rdmad.protocol.errors import Error
+from rdmad.protocol.paths import daemon_sockets
+from rdmad.protocol.text import printable, split_address
+
+Arguments = ParamSpec("Arguments")
+Row = dict[str, Any]
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+_STYLES = {
+    **dict.fromkeys(("active", "rdma", "ok"), "green"),
+    **dict.fromkeys(("tcp", "offered", "warning"), "yellow"),
+    **dict.fromkeys(("down", "interrupted", "failure"), "red"),
+}
+
+
+class Address(click.ParamType[tuple[str, int]]):
+    name = "HOST:PORT"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, int]:
+        try:
+            return split_address(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def run_async(command: Callable[Arguments, Coroutine[Any, Any, None]]) -> Callable[Arguments, None]:
+    @functools.wraps(command)
+    def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> None:
+        try:
+            asyncio.run(command(*arguments, **options))
+        except NoDaemon as error:
+            raise click.ClickException(
+                f"{printable(str(error))}. Is it running? To try it: rdmad --simulate"
+            ) from error
+        except BrokenPipeError:
+            raise  # click ends quietly on this, as in `rdmactl connections | head`.
+        except (Error, OSError) as error:
+            raise click.ClickException(printable(str(error))) from error
+
+    return run
+
+
+def open_line() -> contextlib.closing[DaemonLine]:
+    return contextlib.closing(DaemonLine(daemon_sockets()))
+
+
+async def call(method: str, **parameters: object) -> Row:
+    with open_line() as line:
+        return await line.call(method, parameters)
+
+
+async def list_all(method: str, limit: int | None = None, **filters: object) -> Row:
+    """Follows the cursor to the end, or to `limit` items."""
+    items: list[Row] = []
+    cursor = None
+    with open_line() as line:
+        while True:
+            wanted = min(MAX_PAGE_ITEMS, limit - len(items)) if limit else MAX_PAGE_ITEMS
+            page = await line.call(method, {"limit": wanted, "cursor": cursor, **filters})
+            items += page["items"]
+            if not (cursor := page["next"]) or len(items) == limit:
+                return page | {"items": items}
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def cell(value: object) -> Text:
+    """Always plain text: rich would read markup in a str, and a terminal would obey escapes."""
+    if isinstance(value, Text):
+        return value
+    text = "-" if value is None else printable(str(value))
+    return Text(text, style=_STYLES.get(text, ""))
+
+
+def table(headings: Sequence[str], rows: Iterable[Iterable[object]], title: str | None = None) -> Table:
+    result = Table(
+        title=title,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        show_header=any(headings),
+    )
+    for heading in headings:
+        result.add_column(heading, overflow="fold")
+    for row in rows:
+        result.add_row(*map(cell, row))
+    return result
+
+
+def show(*parts: Table | Text | str) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 1000  # One row on one line, for grep.
+    for part in parts:
+        console.print(cell(part) if isinstance(part, str) else part)

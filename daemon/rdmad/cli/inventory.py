@@ -1,0 +1,168 @@
+"""Commands that show what the daemon's books say."""
+
+import json
+
+import click
+from rich.table import Table
+
+from rdmad.cli.common import Row, call, json_option, list_all, open_line, print_json, run_async, show, table
+from rdmad.protocol.text import printable, size_text
+
+ROWS_FOR_PEOPLE = 200
+
+
+def budget_text(budget: Row) -> str:
+    return f"{size_text(budget['used_bytes'])} of {size_text(budget['limit_bytes'])}"
+
+
+def status_table(found: Row) -> Table:
+    fallbacks = ", ".join(f"{reason} {count}" for reason, count in found["fallbacks"].items())
+    rows = [
+        ("rdmad", f"{found['version']}, {'ready' if found['ready'] else 'starting'}"),
+        ("devices", f"{found['devices']}{' (simulated)' if found['simulated'] else ''}"),
+        ("holders", found["holders"]),
+        ("connections", f"{found['rdma_connections']} on RDMA, {found['tcp_connections']} on TCP"),
+        ("queue memory", budget_text(found["queue_memory"])),
+        ("pool", budget_text(found["pool"])),
+        ("fallbacks", fallbacks or "none"),
+    ]
+    return table(("", ""), rows)
+
+
+@click.command()
+@json_option
+@run_async
+async def status(as_json: bool) -> None:
+    """Show the daemon's totals and budgets."""
+    found = (await call("GetStatus"))["status"]
+    print_json(found) if as_json else show(status_table(found))
+
+
+def devices_table(found: list[Row]) -> Table:
+    rows = [
+        (
+            f"{device['name']}/{port['number']}" if port else device["name"],
+            device["driver"] + " (simulated)" * device["simulated"],
+            port.get("state"),
+            port.get("link_layer"),
+            f"{device['max_send_wr']}/{device['max_recv_wr']}" if device["max_send_wr"] else None,
+            device["max_inline"] if device["max_send_wr"] else None,
+            device["connections"],
+        )
+        for device in found
+        for port in device["ports"] or [{}]
+    ]
+    return table(("PORT", "DRIVER", "STATE", "LINK", "DEEPEST", "INLINE", "CONNS"), rows)
+
+
+@click.command()
+@json_option
+@run_async
+async def devices(as_json: bool) -> None:
+    """List the devices and their ports."""
+    page = await list_all("ListDevices")
+    if as_json:
+        print_json(page)
+    elif not page["items"]:
+        show("This host has no RDMA device.")
+    else:
+        notes = [
+            f"{each['name']} gets no grants: {each['unusable_because']}."
+            for each in page["items"]
+            if not each["usable"]
+        ]
+        show(devices_table(page["items"]), *notes)
+
+
+def _rest_note(page: Row) -> list[str]:
+    shown = len(page["items"])
+    return [f"{shown} of {page['total']} shown. Use a filter, or --json for all."] if shown < page["total"] else []
+
+
+@click.command()
+@click.option("--state", type=click.Choice(["offered", "active", "interrupted"]))
+@click.option("--transport", type=click.Choice(["rdma", "tcp"]))
+@click.option("--device", metavar="NAME")
+@click.option("--holder", metavar="NAME")
+@json_option
+@run_async
+async def connections(as_json: bool, **filters: str | None) -> None:
+    """List the connections, with the reason for any that is on TCP."""
+    page = await list_all("ListConnections", None if as_json else ROWS_FOR_PEOPLE, **filters)
+    if as_json:
+        print_json(page)
+        return
+    rows = [
+        (
+            each["id"],
+            each["holder"],
+            each["state"],
+            each["transport"],
+            each["device"] and each["device"] + " (simulated)" * each["simulated"],
+            each["send_wr"] and f"{each['send_wr']}/{each['recv_wr']}",
+            each["reason"],
+        )
+        for each in page["items"]
+    ]
+    headings = ("ID", "HOLDER", "STATE", "OVER", "DEVICE", "DEPTHS", "REASON")
+    show(table(headings, rows) if rows else "No connections.", *_rest_note(page))
+
+
+def holders_table(found: list[Row]) -> Table:
+    sizes = ("queue_bytes", "used_bytes", "registered_bytes")
+    rows = [
+        (each["name"], each["command"], each["connections"], *(size_text(each[key]) for key in sizes)) for each in found
+    ]
+    return table(("HOLDER", "COMMAND", "CONNS", "QUEUES", "POOL", "REGISTERED"), rows)
+
+
+@click.command()
+@json_option
+@run_async
+async def holders(as_json: bool) -> None:
+    """Show who holds what."""
+    page = await list_all("ListHolders", None if as_json else ROWS_FOR_PEOPLE)
+    if as_json:
+        print_json(page)
+    else:
+        show(holders_table(page["items"]) if page["items"] else "Nobody holds anything.", *_rest_note(page))
+
+
+@click.command()
+@json_option
+@run_async
+async def pool(as_json: bool) -> None:
+    """Show the DMA pool, and its use by holder."""
+    found = (await call("GetPool"))["pool"]
+    if as_json:
+        print_json(found)
+        return
+    size = {key.removesuffix("_bytes"): size_text(value) for key, value in found.items() if key.endswith("_bytes")}
+    totals = [
+        ("in use", size["used"]),
+        (
+            "held",
+            f"{size['held']} of {size['limit']}, in {found['slabs']} slabs with {found['registrations']} registrations",
+        ),
+        ("reserve", f"{size['reserve']} of {size['reserve_target']}, {size['reserve_huge']} on huge pages"),
+        ("made so far", f"{found['slabs_made']} slabs, {found['registrations_made']} registrations"),
+    ]
+    show(table(("", ""), totals))
+    if rows := [(each["holder"], size_text(each["used_bytes"]), each["slabs"]) for each in found["holders"]]:
+        show("", table(("HOLDER", "IN USE", "SLABS"), rows))
+
+
+@click.command()
+@json_option
+@run_async
+async def events(as_json: bool) -> None:
+    """Follow the daemon's events, one to a line."""
+    with open_line() as line:
+        async for reply in line.stream("Subscribe", {"all": True}):
+            event = {name: value for name, value in reply["event"].items() if value is not None}
+            if as_json:
+                click.echo(json.dumps(event))
+            else:
+                click.echo(
+                    printable(" ".join([event.pop("kind"), *(f"{name}={value!r}" for name, value in event.items())]))
+                )

@@ -1,0 +1,40 @@
+"""The `rdmactl` command."""
+
+import os
+
+import click
+
+from rdmad.cli import echo, inventory, sim
+
+EXAMPLES = """\b
+Examples:
+  rdmactl connections --transport tcp     which connections fell back, and why
+  rdmactl serve 0.0.0.0:7000              on one host, and on another:
+  rdmactl ping HOST:7000 --size 65536
+  rdmactl sim fail-create sim0 --count 2  rehearse a shortage of memory
+"""
+
+
+@click.group(
+    epilog=EXAMPLES,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    commands=[
+        inventory.status,
+        inventory.devices,
+        inventory.connections,
+        inventory.holders,
+        inventory.pool,
+        inventory.events,
+        echo.serve,
+        echo.ping,
+        sim.sim,
+    ],
+)
+@click.option(
+    "--socket", type=click.Path(), metavar="PATH", help="The daemon's socket. Default: $RDMAD_SOCKET, or the usual one."
+)
+@click.version_option(package_name="rdmad")
+def main(socket: str | None) -> None:
+    """Look at rdmad, and try it out."""
+    if socket:
+        os.environ["RDMAD_SOCKET"] = socket

@@ -1,0 +1,1 @@
+"""The client library. Its public names are those that `rdmad` exports."""

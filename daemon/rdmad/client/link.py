@@ -1,0 +1,259 @@
+"""One epoch's RDMA path: carries the stream in sends, with one credit for each receive that the peer has posted."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from ipaddress import IPv6Address
+
+from rdmad.client import wire
+from rdmad.client.channel import Channel
+from rdmad.client.one_sided import OneSided
+from rdmad.client.queues import Queues
+from rdmad.client.station import Station
+from rdmad.client.wire import SEGMENT, Violation
+from rdmad.policy.credits import credits_for
+from rdmad.protocol.connections import Grant
+from rdmad.protocol.reasons import Reason, Refusal
+from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, Path, Status
+
+MAX_READS_IN_FLIGHT = 16
+MAX_POST_BYTES = 1 << 20
+# A report by RDMA uses up a receive. Below this depth that alone would call for a report in return, for ever.
+MIN_DEPTH_FOR_REPORTS = 8
+
+_HEADER_BYTES = SEGMENT.size
+_STATUS_NAMES = {int(status): status.name for status in Status}
+
+
+class Link:
+    def __init__(self, station: Station, grant: Grant, queues: Queues) -> None:
+        self.station = station
+        self.grant = grant
+        self.queues = queues
+        self.port = grant.port or 1
+        self.epoch = 0
+        self.is_connected = False
+        self.failure: Refusal | None = None
+        self.destroyed = asyncio.Event()
+        self.on_change: Callable[[], None] = lambda: None
+        # Work requests are counted from the start. A signalled one's id is its count, so it retires all before it.
+        self.slots = queues.caps.send_wr - credits_for(queues.caps.send_wr)
+        self.posted = self.retired = self.signalled = 0
+        self.receives_posted = self.receives_reported = queues.caps.recv_wr
+        self.one_sided = OneSided(self)
+        self._segments_sent = 0
+        self._peer_receives_posted = 0
+        self._signal_every = max(1, self.slots // 4)
+        self._report_every = max(1, queues.caps.recv_wr // 4)
+        self._psn = secrets.randbits(24)
+        self._loop = asyncio.get_running_loop()
+        station.links.add(self)
+
+    def endpoint(self) -> wire.Endpoint:
+        grant = self.grant
+        return wire.Endpoint.model_validate(
+            {
+                "simulated": grant.simulated,
+                "gid": IPv6Address(grant.gid),
+                "lid": grant.lid,
+                "mtu": grant.mtu,
+                "qp": self.queues.qp.number,
+                "psn": self._psn,
+                "reads": min(self.queues.max_reads, MAX_READS_IN_FLIGHT),
+                "recv_wr": self.queues.caps.recv_wr,
+                "block_size": grant.block_size,
+                "has_other_ports": grant.other_ports > 0,
+            }
+        )
+
+    async def connect(self, peer: wire.Endpoint, channel: Channel) -> None:
+        grant, queues = self.grant, self.queues
+        if peer.simulated != grant.simulated or (peer.qp >> 24 and not peer.simulated):
+            self.fail(Refusal(Reason.PATH_FAILED, "one side's device is simulated, and the other's is real"))
+        if self.failure:
+            return
+        self._channel = channel
+        self._segment_bytes = min(grant.block_size, peer.block_size)
+        self._peer_receives_posted = self._peer_depth = peer.recv_wr
+        self._inline_bytes = min(queues.caps.inline, queues.qp.caps.inline)
+        self.can_read = min(peer.reads, queues.max_reads) > 0
+        path = Path(
+            gid_index=grant.gid_index or 0,
+            mtu=min(grant.mtu or peer.mtu, peer.mtu),
+            traffic_class=grant.traffic_class,
+            service_level=grant.service_level,
+            psn=self._psn,
+            reads=min(peer.reads, queues.max_reads, MAX_READS_IN_FLIGHT),
+            remote_qp=peer.qp,
+            remote_psn=peer.psn,
+            remote_lid=peer.lid,
+            remote_gid=peer.gid.packed,
+        )
+
+        def job() -> None:
+            queues.qp.connect(path)
+            queues.qp.build_send_ring(queues.send_blocks, self._segment_bytes)
+
+        try:
+            await self.station.adapter.run(job)
+        except OSError as error:
+            self.fail(Refusal(Reason.PATH_FAILED, f"connecting the QP failed: {error.strerror}"))
+        if not self.failure:
+            self.is_connected = True
+            self.station.listen(queues.cq, self)
+            self.on_completions()
+
+    def probe(self) -> None:
+        """An empty segment. The peer answers the first that it gets with one of its own."""
+        if not self._segments_sent and not self.failure:
+            self._post(0, b"")
+
+    @property
+    def is_proven(self) -> bool:
+        """The peer's adapter has acknowledged a segment, and one of the peer's has arrived."""
+        return self.retired > 0 and self.receives_posted > self.queues.caps.recv_wr and not self.failure
+
+    def pump(self) -> None:
+        outbox = self._channel.outbox
+        while outbox.cursor < outbox.end and not self.failure:
+            room = min(self._peer_receives_posted - self._segments_sent, self.slots - self.posted + self.retired)
+            if room <= 0:
+                return
+            offset = outbox.cursor
+            payload_bytes = self._segment_bytes - _HEADER_BYTES
+            self._post(offset, outbox.take(min(room, MAX_POST_BYTES // payload_bytes + 1) * payload_bytes))
+
+    def report(self) -> bool:
+        if (
+            self._peer_depth < MIN_DEPTH_FOR_REPORTS
+            or self._segments_sent >= self._peer_receives_posted
+            or self.posted - self.retired >= self.slots
+        ):
+            return False
+        self._post(0, b"")
+        return True
+
+    def _post(self, offset: int, data: bytes | memoryview) -> None:
+        channel, views = self._channel, self.queues.send_views
+        received = channel.reported_received = channel.received
+        consumed = channel.reported_consumed = channel.consumed
+        receives = self.receives_reported = self.receives_posted
+        first = slot = self._segments_sent % len(views)
+        segment_bytes = self._segment_bytes
+        payload_bytes = segment_bytes - _HEADER_BYTES
+        full_blocks = max(0, len(data) - 1) // payload_bytes
+        if full_blocks:
+            data, pack = memoryview(data), SEGMENT.pack_into
+            for start in range(0, full_blocks * payload_bytes, payload_bytes):
+                view = views[slot]
+                pack(view, 0, offset + start, received, consumed, receives)
+                view[_HEADER_BYTES:segment_bytes] = data[start : start + payload_bytes]
+                slot = (slot + 1) % len(views)
+            offset += full_blocks * payload_bytes
+            data = data[full_blocks * payload_bytes :]
+        last_length = _HEADER_BYTES + len(data)
+        SEGMENT.pack_into(views[slot], 0, offset, received, consumed, receives)
+        views[slot][_HEADER_BYTES:last_length] = data
+        self._segments_sent += full_blocks + 1
+        self.posted += full_blocks + 1
+        wr_id = None
+        if self.posted - self.signalled >= self._signal_every or not self.signalled:
+            wr_id = self.signalled = self.posted
+        try:
+            self.queues.qp.post_sends(first, full_blocks + 1, last_length, wr_id, last_length <= self._inline_bytes)
+        except OSError as error:
+            self.fail(Refusal(Reason.PATH_FAILED, f"posting a send failed: {error.strerror}"))
+
+    def on_receives_posted(self, posted: int) -> None:
+        if posted > self._peer_receives_posted:
+            if posted > self._segments_sent + self._peer_depth:
+                raise Violation("it claims more receives than its queue holds")
+            self._peer_receives_posted = posted
+
+    def on_completions(self) -> None:
+        if self.failure:
+            return
+        try:
+            # Armed first, so that a completion cannot slip in between the last poll and the arming.
+            self.queues.cq.arm()
+            self._take_completions()
+        except Violation as violation:
+            self._channel.lose(f"the peer broke the protocol: {violation}")
+        except OSError as error:
+            self.fail(Refusal(Reason.PATH_FAILED, f"the queues failed: {error.strerror}"))
+
+    def _take_completions(self) -> None:
+        completions = self.queues.cq.poll()
+        if not completions:
+            return
+        lengths = []
+        error = 0
+        for wr_id, status, length in completions:
+            if status:
+                error = status
+                break
+            if wr_id == RECEIVE_ID:
+                lengths.append(length)
+            elif wr_id < OneSided.FIRST_WINDOW_ID:
+                self.retired = wr_id
+            else:
+                self.one_sided.on_window_completion(wr_id)
+        if lengths and not self.failure:
+            self._on_receives(lengths)
+        if self.one_sided.has_transfers:
+            self.one_sided.on_retired()
+        if error:
+            self.fail(Refusal(Reason.PATH_FAILED, f"a work request failed with {_STATUS_NAMES.get(error, error)}"))
+        if self.failure:
+            return
+        if self._channel.path is self:
+            self.pump()
+        else:
+            self.on_change()
+        if self.receives_posted - self.receives_reported >= self._report_every:
+            self._channel.report()
+        if len(completions) == POLL_BATCH:
+            self._loop.call_soon(self.on_completions)
+
+    def _on_receives(self, lengths: list[int]) -> None:
+        views = self.queues.receive_views
+        depth = len(views)
+        first = self.receives_posted % depth
+        if min(lengths) < _HEADER_BYTES:
+            raise Violation("it sent a segment that is too short")
+        offset, received, consumed, peer_receives = SEGMENT.unpack_from(views[(first + len(lengths) - 1) % depth])
+        if len(lengths) == 1:
+            data = bytes(views[first][_HEADER_BYTES : lengths[0]])
+        else:
+            # Data follows on from segment to segment, so the first with any gives the offset of all.
+            slots = [
+                (views[slot % depth], length) for slot, length in enumerate(lengths, first) if length > _HEADER_BYTES
+            ]
+            data = b"".join([view[_HEADER_BYTES:length] for view, length in slots])
+            offset = SEGMENT.unpack_from(slots[0][0])[0] if slots else 0
+        self.queues.qp.post_receives(first, len(lengths))
+        self.receives_posted += len(lengths)
+        self.on_receives_posted(peer_receives)
+        if not self._segments_sent:
+            self.probe()
+        self._channel.on_status(received, consumed)
+        if data:
+            self._channel.on_segment(offset, data)
+
+    def fail(self, why: Refusal) -> None:
+        """Stops using the QP at once, and destroys it. `destroyed` is set when the device has let go."""
+        if self.failure:
+            return
+        self.failure, self.is_connected = why, False
+        if cq := getattr(self.queues, "cq", None):
+            self.station.listening.pop(cq, None)
+        self.on_change()
+        destruction = asyncio.wrap_future(self.station.adapter.submit(self.queues.destroy))
+        destruction.add_done_callback(self._on_destroyed)
+
+    def _on_destroyed(self, destruction: asyncio.Future[None]) -> None:
+        self.station.leave(self)
+        self.destroyed.set()
+        self.one_sided.flush()
+        self.on_change = lambda: None
+        destruction.result()

@@ -1,0 +1,1 @@
+"""Remote memory: windows on our buffers, and reads and writes of the peer's."""

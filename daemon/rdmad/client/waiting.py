@@ -1,0 +1,50 @@
+"""Small waiting tools."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+_background: set[asyncio.Task[None]] = set()
+
+
+def spawn(job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """The loop keeps only weak references to its tasks."""
+    task = asyncio.create_task(job)
+    _background.add(task)
+    task.add_done_callback(_background.discard)
+    return task
+
+
+class Signal:
+    """Wakes everybody who waits, in order, so that each can look again at what it waits for."""
+
+    __slots__ = ("_loop", "_waiters")
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waiters: dict[asyncio.Future[None], None] = {}
+
+    def notify(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def wait(self) -> None:
+        waiter = self._loop.create_future()
+        self._waiters[waiter] = None
+        try:
+            await waiter
+        finally:
+            del self._waiters[waiter]
+
+    async def until(self, holds: Callable[[], object], seconds: float | None = None) -> bool:
+        """False if the time ran out first."""
+        if holds():
+            return True
+        try:
+            async with asyncio.timeout(seconds):
+                while not holds():
+                    await self.wait()
+        except TimeoutError:
+            return bool(holds())
+        return True

@@ -1,0 +1,168 @@
+"""What two peers say to each other. docs/wire-protocol.md describes it; a change needs a new version."""
+
+import io
+import struct
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from ipaddress import IPv6Address
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from rdmad.protocol.connections import BlockSize, Depth
+
+VERSIONS = [1]
+MAX_MESSAGE_BYTES = 1 << 31
+MAX_CONTROL_BYTES = 4096
+MAX_FRAME_DATA_BYTES = 256 << 10
+
+PREFIX = struct.Struct("<BI")  # kind, length: before each frame and each record
+SEGMENT = struct.Struct("<QQQQ")  # offset of the data, bytes received, cost consumed, receives posted
+STATUS = struct.Struct("<QQQQ")  # epoch, bytes received, cost consumed, receives posted
+
+
+class Frame(IntEnum):
+    """On the TCP socket. No text protocol starts with these bytes, so a stranger is known by its first."""
+
+    HELLO = 0xD1
+    CONTROL = 0xD2
+    STATUS = 0xD3
+    SEGMENT = 0xD4
+
+
+class Record(IntEnum):
+    """In the stream, which segments carry over either transport."""
+
+    MESSAGE = 1
+    END = 2
+    WINDOW = 3
+    REVOKED = 4
+    READ = 5
+    WRITE = 6
+    RESULT = 7
+
+
+class Violation(Exception):
+    """The peer broke the protocol."""
+
+
+class Splitter:
+    """Cuts bytes into (kind, body). It takes memory only for bytes that have arrived, whatever a length claims."""
+
+    def __init__(self, limits: Mapping[int, int], on_body: Callable[[int, memoryview | bytes], None]) -> None:
+        self.limits = limits
+        self._on_body = on_body
+        self._prefix = b""
+        self._body: io.BytesIO | None = None
+        self._kind = 0
+        self._missing = 0
+
+    def feed(self, data: bytes | memoryview) -> None:
+        view = memoryview(self._prefix + data if self._prefix else data)
+        self._prefix = b""
+        at, end = 0, len(view)
+        if self._body:
+            at = min(self._missing, end)
+            self._body.write(view[:at])
+            self._missing -= at
+            if self._missing:
+                return
+            body, self._body = self._body.getvalue(), None
+            self._on_body(self._kind, body)
+        while end - at >= PREFIX.size:
+            kind, length = PREFIX.unpack_from(view, at)
+            if length > self.limits.get(kind, -1):
+                raise self._refusal(kind, length)
+            start = at + PREFIX.size
+            at = start + length
+            if at > end:
+                self._kind, self._missing, self._body = kind, at - end, io.BytesIO()
+                self._body.write(view[start:])
+                return
+            self._on_body(kind, view[start:at])
+        if at < end:
+            self._prefix = bytes(view[at:])
+            if self._prefix[0] not in self.limits:
+                raise self._refusal(self._prefix[0], 0)
+
+    def _refusal(self, kind: int, length: int) -> Violation:
+        if kind in self.limits:
+            return Violation(f"it announced {length} bytes, where the limit is {self.limits[kind]}")
+        return Violation("it does not speak rdmad's protocol")
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(extra="ignore", frozen=True, defer_build=True)
+
+
+Epoch = Annotated[int, Field(ge=1, lt=1 << 63)]
+Word = Annotated[str, Field(pattern=r"^[a-z_]{1,32}$")]
+Sentence = Annotated[str, Field(max_length=400)]
+
+
+class Hello(_Message):
+    protocol: Literal["rdmad"]
+    versions: list[int]
+    connector: bool
+    max_message_bytes: int = Field(ge=0, le=MAX_MESSAGE_BYTES)
+    window_bytes: int = Field(ge=1, le=1 << 40)
+    fallback: bool
+
+
+class Endpoint(_Message):
+    """A QP that is ready to be connected, with its receives posted."""
+
+    simulated: bool
+    gid: IPv6Address
+    lid: int = Field(ge=0, le=0xFFFF)
+    mtu: Literal[256, 512, 1024, 2048, 4096]
+    qp: int = Field(ge=0, lt=1 << 48)
+    psn: int = Field(ge=0, lt=1 << 24)
+    reads: int = Field(ge=0, le=255)
+    recv_wr: Depth
+    block_size: BlockSize
+    has_other_ports: bool
+
+
+class Propose(_Message):
+    """The connector opens an epoch. With no `gid` it has no RDMA."""
+
+    type: Literal["propose"] = "propose"
+    epoch: Epoch
+    gid: IPv6Address | None
+    routed: bool  # The GID is an IP address.
+    try_another_port: bool
+
+
+class Offer(_Message):
+    type: Literal["offer"] = "offer"
+    epoch: Epoch
+    endpoint: Endpoint | None
+    reason: Word | None = None
+
+
+class Down(_Message):
+    """The sender has given up this epoch's QP."""
+
+    type: Literal["down"] = "down"
+    epoch: Epoch
+    reason: Word
+    detail: Sentence
+
+
+class Settled(_Message):
+    """The connector tries no more pairs of ports for now, so the handshake is over."""
+
+    type: Literal["settled"] = "settled"
+
+
+class Nudge(_Message):
+    """The acceptor may be able to have RDMA now."""
+
+    type: Literal["nudge"] = "nudge"
+
+
+Control = Propose | Offer | Down | Settled | Nudge
+CONTROL: TypeAdapter[Control] = TypeAdapter(
+    Annotated[Control, Field(discriminator="type")], config=ConfigDict(defer_build=True)
+)
