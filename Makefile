@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: run test test-host test-kernel test-adapter lint
+
+run: $(INSTALLED)
+	@printf '%s\n' '' 'Starting rdmad with simulated devices. In another terminal, try:' '' \
+	  '  $(BIN)/rdmactl devices' \
+	  '  $(BIN)/rdmactl serve 127.0.0.1:7000 &' \
+	  '  $(BIN)/rdmactl ping 127.0.0.1:7000' \
+	  '  $(BIN)/rdmactl sim fail-create sim0 --count 2 && $(BIN)/rdmactl ping 127.0.0.1:7000 --device sim0' \
+	  '  curl http://127.0.0.1:9474/v1/devices' ''
+	@$(BIN)/rdmad --simulate
+
+test: test-host test-kernel
+
+test-host: $(INSTALLED)
+	$(BIN)/pytest
+
+test-kernel: $(INSTALLED)
+	@tools/test-kernel
+
+# The kernel tests that change nothing on the host, on an adapter of your own.
+test-adapter: $(INSTALLED)
+	$(BIN)/pytest --device '$(DEVICE)' --address '$(ADDRESS)'
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@

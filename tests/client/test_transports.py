@@ -1,0 +1,49 @@
+"""The shared suites, on each kind of simulated device and on TCP. tests/kernel runs them on a real one."""
+
+import contextlib
+
+import pytest
+
+from tests.support.connection_suite import ConnectionSuite
+from tests.support.daemon import Daemon, device
+from tests.support.pairs import pair
+from tests.support.remote_memory_suite import RemoteMemorySuite
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with Daemon(device("mlx5") + device("rxe", "rxe") + device("mana", "mana")) as daemon:
+        yield daemon
+
+
+class OnSimulatedDevice(ConnectionSuite, RemoteMemorySuite):
+    @pytest.fixture
+    def connect(self, daemon, monkeypatch):
+        monkeypatch.setenv("RDMAD_SOCKET", daemon.socket)
+
+        @contextlib.asynccontextmanager
+        async def connect(**options):
+            async with pair(device=self.device, **options) as ends:
+                assert [end.transport for end in ends] == ["rdma" if self.one_sided else "tcp"] * 2
+                yield ends
+
+        yield connect
+        assert daemon.is_empty()
+        assert not any(holder["registered_bytes"] for holder in daemon.get("/v1/holders")["items"])
+
+
+class TestWithWindows(OnSimulatedDevice):
+    device = "mlx5"
+
+
+class TestWithWindowsThatIgnoreTheirBounds(OnSimulatedDevice):
+    device = "rxe"
+
+
+class TestWithoutWindows(OnSimulatedDevice):
+    device = "mana"
+
+
+class TestOnTcp(OnSimulatedDevice):
+    device = "absent"
+    one_sided = False

@@ -1,0 +1,47 @@
+import contextlib
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.daemon import Daemon  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="Run the kernel tests, and only those, on this RDMA device.")
+    parser.addoption("--address", help="An IP address of that device's port.")
+    parser.addoption("--in-guest", action="store_true", help="Allow tests that change links, cgroups and services.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.parent.name == "tests" and collection_path.is_dir():
+        return (collection_path.name == "kernel") != bool(config.getoption("device")) or None
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("REQUIRE_ALL_TESTS") and not item.get_closest_marker("outside_data"):
+        report.outcome, report.longrepr = "failed", f"skipped, but every test is required: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def no_stray_daemon(monkeypatch, tmp_path):
+    """No test may reach a daemon that it did not start."""
+    monkeypatch.setenv("RDMAD_SOCKET", str(tmp_path / "absent.sock"))
+
+
+@pytest.fixture
+def start_daemon(no_stray_daemon, monkeypatch):
+    """Starts a daemon process, and points the library at it."""
+    with contextlib.ExitStack() as stack:
+
+        def start(config="", *flags, **options):
+            daemon = stack.enter_context(Daemon(config, *flags, **options))
+            monkeypatch.setenv("RDMAD_SOCKET", daemon.socket)
+            return daemon
+
+        yield start
