@@ -1,4 +1,4 @@
-"""Remote memory on every transport. A subclass supplies `connect`, and `one_sided`: whether the device moves the data."""
+"""Remote memory on every transport. A subclass supplies `connect`, and says if the device moves the data."""
 
 import array
 import asyncio

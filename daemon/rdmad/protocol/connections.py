@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, IPvAnyAddress, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyAddress, ValidationInfo, field_validator
 
 from rdmad.protocol.base import ById, Errno, Flag, Id, Input, Output, PageQuery
 from rdmad.protocol.reasons import Reason
@@ -35,11 +35,20 @@ BlockSize = Annotated[
 ]
 
 
+def _require_text(value: object) -> object:
+    if isinstance(value, int | bytes):
+        raise ValueError("should be an IP address, as text")
+    return value
+
+
+PeerAddress = Annotated[IPvAnyAddress, BeforeValidator(_require_text)]
+
+
 class Request(Input):
     """What a program wants of a connection, and the least that it accepts."""
 
     device: Id | None = Field(None, description="Use this device and no other.")
-    peer: IPvAnyAddress | None = Field(None, description="The peer's IP address, used only for placement.")
+    peer: PeerAddress | None = Field(None, description="The peer's IP address, used only for placement.")
     send_wr: Depth | None = Field(None, description="Depth of the send queue. Default: from the config.")
     recv_wr: Depth | None = Field(None, description="Depth of the receive queue. Default: from the config.")
     min_send_wr: Depth | None = Field(None, description="Halving stops above this. Default: from the config.")
@@ -92,7 +101,7 @@ class RefusalReport(ById):
 class Retrial(ById):
     """Asks for RDMA again."""
 
-    peer: IPvAnyAddress | None = Field(None, description="Replaces the request's peer for placement.")
+    peer: PeerAddress | None = Field(None, description="Replaces the request's peer for placement.")
     avoid: list[Id] = Field([], max_length=16, description="Ports to try last, each as `device/port`.")
 
 

@@ -1,0 +1,203 @@
+"""From `connect` to a path: the ladder in the holder, fallback, and what an open connection costs."""
+
+import asyncio
+import errno
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import uvloop
+
+import rdmad
+from rdmad.client import adapter, negotiation
+from rdmad.client.link import Link
+from rdmad.verbs.simulated.context import Context
+from rdmad.verbs.simulated.queue_pair import QueuePair
+from tests.support.daemon import device
+from tests.support.pairs import exchange, link_of, pair, until
+
+
+def fail_first(monkeypatch, owner, name, error_number, count):
+    real, left = getattr(owner, name), [count]
+
+    def failing(*arguments):
+        left[0] -= 1
+        if left[0] >= 0:
+            raise OSError(error_number, os.strerror(error_number))
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+async def test_no_daemon_means_tcp_with_one_warning(caplog, monkeypatch):
+    monkeypatch.setattr(negotiation, "_reasons_logged", set())
+    async with pair() as (near, far), pair():
+        await exchange(near, far)
+        assert [(end.transport, end.grant.reason) for end in (near, far)] == [("tcp", "no_daemon")] * 2
+    assert ["no_daemon" in record.message for record in caplog.records] == [True]
+
+
+async def test_a_daemon_that_hangs_means_tcp(start_daemon):
+    start_daemon().process.send_signal(signal.SIGSTOP)
+    async with pair(timeout=2) as (near, far):
+        await exchange(near, far)
+        assert near.grant.reason == "no_daemon"
+
+
+async def test_one_side_without_rdma_puts_both_on_tcp_and_frees_the_others_blocks(start_daemon):
+    daemon = start_daemon()
+    for lacking, other in (("connector", 1), ("acceptor", 0)):
+        async with pair(**{lacking: {"device": "absent"}}) as ends:
+            await exchange(*ends)
+            assert (ends[1 - other].grant.reason, ends[other].grant.reason) == ("no_device", "peer_declined")
+            assert daemon.get("/v1/pool")["used_bytes"] == 0
+
+
+@pytest.mark.parametrize("strict", ["connector", "acceptor"])
+async def test_without_fallback_there_is_no_connection(start_daemon, strict):
+    daemon = start_daemon(device())
+    daemon.fault("sim0", "fail_create", count=100)
+    with pytest.raises(rdmad.Refused) as raised:
+        async with pair(**{strict: {"fallback": False}}):
+            pass
+    assert (raised.value.reason, [each.send_wr for each in raised.value.attempts]) == ("no_memory", [64, 32, 16])
+    await until(daemon.is_empty)
+
+
+@pytest.mark.parametrize("call", ["create_qp", "create_cq", "register"])
+async def test_enomem_in_the_holder_walks_the_ladder(start_daemon, monkeypatch, call):
+    daemon = start_daemon(device())
+    fail_first(monkeypatch, Context, call, errno.ENOMEM, 1)
+    async with pair() as ends:
+        await exchange(*ends)
+        assert sorted(end.grant.send_wr for end in ends) == [32, 64]
+        assert daemon.get("/v1/pool")["used_bytes"] == (128 + 256) * 4096
+    assert daemon.is_empty()
+
+
+@pytest.mark.parametrize(("error_number", "reason"), [(errno.EMFILE, "fd_limit"), (errno.EAGAIN, "cgroup_limit")])
+async def test_exhaustion_in_the_holder_is_not_retried(start_daemon, monkeypatch, error_number, reason):
+    daemon = start_daemon(device())
+    fail_first(monkeypatch, Context, "register", error_number, 2)
+    async with pair() as (near, far):
+        await exchange(near, far)
+        assert [attempt.refused for attempt in near.grant.attempts] == [reason]
+        assert daemon.get("/healthz")
+
+
+@pytest.mark.parametrize("profile", ["mlx5", "mlx4", "irdma", "mana", "rxe", "pvrdma", "rdmavt"])
+async def test_the_granted_inline_size_is_one_that_the_device_honours(start_daemon, monkeypatch, profile):
+    start_daemon(device(profile=profile))
+    inlined, post = [0], QueuePair.post_sends
+    monkeypatch.setattr(QueuePair, "post_sends", lambda *given: (given[-1] and inlined.append(given[3]), post(*given)))
+    async with pair(inline=1024) as (near, far):
+        link = link_of(near)
+        for size in range(max(0, near.grant.inline - 40), near.grant.inline + 2):
+            await exchange(near, far, bytes(size))
+        assert link_of(near) is link is not None
+        assert max(inlined) == near.grant.inline
+
+
+async def test_other_pairs_of_ports_are_tried_when_the_path_fails(start_daemon, monkeypatch):
+    daemon = start_daemon(device("a") + device("b"))
+    lid_of_b = daemon.get("/v1/devices/b")["ports"][0]["lid"]
+    connect = QueuePair.connect
+    monkeypatch.setattr(
+        QueuePair,
+        "connect",
+        lambda qp, path: connect(qp, path._replace(remote_psn=path.remote_psn ^ (path.remote_lid != lid_of_b))),
+    )
+    async with pair() as ends:
+        await exchange(*ends)
+        assert [end.grant.device for end in ends] == ["b", "b"]
+
+
+async def test_a_path_that_swallows_packets_ends_on_tcp_within_the_deadline(start_daemon, monkeypatch):
+    start_daemon(device())
+    monkeypatch.setattr(Link, "probe", lambda link: None)
+    async with pair(timeout=2) as ends:
+        await exchange(*ends)
+        assert [end.grant.reason for end in ends] == ["path_failed"] * 2
+
+
+async def test_traffic_calls_neither_pool_nor_daemon_and_works_out_no_address(start_daemon):
+    daemon = start_daemon()
+    async with pair() as (near, far):
+        called = set()
+        daemon.process.send_signal(signal.SIGSTOP)
+        sys.setprofile(lambda frame, event, _: event == "call" and called.add(frame.f_code))
+        try:
+            for size in (0, 100, 3 << 20):
+                await exchange(near, far, bytes(size))
+        finally:
+            sys.setprofile(None)
+            daemon.process.send_signal(signal.SIGCONT)
+    ours = [code for code in called if "/rdmad/" in code.co_filename and "/verbs/simulated/" not in code.co_filename]
+    modules = {code.co_filename.rpartition("/rdmad/")[2].removeprefix("client/").removesuffix(".py") for code in ours}
+    assert {"connection", "channel", "link"} <= modules
+    assert modules <= {"connection", "channel", "outbox", "wire", "link", "station", "waiting", "tcp", "negotiation"}
+    assert not {name for code in ours for name in code.co_names} & {"address", "lkey", "extents", "send_blocks"}
+
+
+async def test_an_idle_connection_never_wakes_the_loop(start_daemon, monkeypatch):
+    start_daemon()
+    async with pair() as ends:
+        await exchange(*ends)
+        await asyncio.sleep(0.1)
+        selector, wakes = asyncio.get_running_loop()._selector, []
+        select = selector.select
+        monkeypatch.setattr(selector, "select", lambda timeout: wakes.append(timeout) or select(timeout))
+        await asyncio.sleep(1)
+        assert len(wakes) <= 3
+
+
+async def test_closing_and_opening_again_reuses_the_slab_and_then_gives_it_back(start_daemon):
+    daemon = start_daemon(device())
+    for _ in range(5):
+        async with pair() as ends:
+            await exchange(*ends)
+    assert daemon.get("/v1/pool")["slabs_made"] == 1
+    (holdings,) = [each for paths, each in adapter.by_daemon.items() if paths == (daemon.socket,)]
+    await until(lambda: not holdings.slabs)
+    assert daemon.get("/v1/pool")["slabs"] == 0
+
+
+def test_one_loop_after_another_and_uvloop(start_daemon):
+    daemon = start_daemon()
+    left_open = []
+
+    async def talk():
+        async with pair() as ends:
+            await exchange(*ends, bytes(1 << 20))
+            assert ends[0].transport == "rdma"
+        async with await rdmad.listen("127.0.0.1", 0) as listener:
+            left_open.extend([await rdmad.connect("127.0.0.1", listener.port), await listener.accept()])
+
+    descriptors = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+    asyncio.run(talk())
+    assert len(os.listdir("/proc/self/fd")) <= descriptors  # noqa: PTH208
+    uvloop.run(talk())
+    assert daemon.is_empty()
+
+
+def test_importing_the_library_loads_nothing_of_the_daemons():
+    code = "import rdmad, sys; print({'aiohttp', 'pyroute2', 'cffi', 'rich'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+async def test_a_bad_argument_names_the_field():
+    with pytest.raises(ValueError, match="sendwr: unknown field"):
+        await rdmad.connect("127.0.0.1", 1, sendwr=4)
+    with pytest.raises(rdmad.Error, match="block_size: should be a power of two"):
+        await rdmad.listen("127.0.0.1", 0, block_size=1000)
+
+
+async def test_users_can_have_a_private_daemon():
+    async with rdmad.testing.simulated_daemon(device()) as daemon:
+        daemon.fault("sim0", "fail_create", errno="EAGAIN", count=2)
+        with pytest.raises(rdmad.Error, match="no simulated device sim7"):
+            daemon.fault("sim7", "remove")
+        async with pair() as (near, _):
+            assert near.grant.reason == "cgroup_limit"

@@ -1,0 +1,100 @@
+import fcntl
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.daemon import Daemon, eventually
+
+HOLD = """
+import sys
+from tests.support.daemon import Varlink
+line = Varlink(sys.argv[1])
+grants = [line.call("Open", block_size=64) for _ in range(int(sys.argv[2]))]
+line.close()
+print(grants[0]["id"], grants[0]["extents"][0]["slab"], flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with Daemon('pool.reserve = "4MiB"') as daemon:
+        yield daemon
+
+
+def hold(daemon, count):
+    return subprocess.Popen(
+        [sys.executable, "-c", HOLD, daemon.socket, str(count)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def test_a_grant_from_open_to_close(daemon):
+    line = daemon.varlink()
+    offer = line.call("Open", send_wr=32, recv_wr=96, will_confirm=True, device=None)
+    assert (offer["holder"], offer["state"]) == (f"pid:{os.getpid()}", "offered")
+    assert line.call("Refuse", id=offer["id"], errno="ENOMEM")["send_wr"] == 16
+    assert line.call("Confirm", id=offer["id"]) == daemon.show(offer)
+    assert line.call("Close", id=offer["id"]) == {}
+    assert line.ask("Close", id=offer["id"])["error"] == "io.rdmad.Broker.NotFound"
+
+
+def test_a_slab_is_a_sealed_memfd_and_the_reserve_is_refilled(daemon):
+    line = daemon.varlink()
+    grant = line.call("Open")
+    line.call("FetchSlab", id=grant["extents"][0]["slab"])
+    (descriptor,) = line.descriptors
+    status = os.fstat(descriptor)
+    assert status.st_size == status.st_blocks * 512 == 2 << 20
+    assert fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+    eventually(lambda: daemon.get("/v1/pool")["reserve_bytes"] == 4 << 20)
+    assert status.st_ino not in [
+        os.stat(each.path).st_ino
+        for each in os.scandir(f"/proc/{daemon.process.pid}/fd")
+        if "memfd" in os.readlink(each.path)
+    ]  # noqa: PTH115, PTH116
+    line.call("Close", id=grant["id"])
+
+
+def test_a_holder_is_a_process_and_its_exit_frees_everything(daemon):
+    with hold(daemon, 1000) as holder:
+        connection_id, slab = holder.stdout.readline().split()
+        assert daemon.get(f"/v1/holders/pid:{holder.pid}")["connections"] == 1000
+        line = daemon.varlink()
+        for method in ("Close", "Confirm", "Refuse", "Retry"):
+            assert line.ask(method, id=connection_id)["error"] == "io.rdmad.Broker.Forbidden"
+        assert line.ask("FetchSlab", id=slab)["error"] == "io.rdmad.Broker.NotFound"
+        assert daemon.request("DELETE", f"/v1/connections/{connection_id}").status == 403
+        holder.kill()
+    eventually(daemon.is_empty)
+
+
+def test_calls_are_answered_in_order_and_bad_ones_cost_nothing(daemon):
+    line = daemon.varlink()
+    line.socket.sendall(b'nonsense\0[]\0{"method": "io.rdmad.Broker.GetStatus", "oneway": true}\0')
+    for method, parameters in (
+        ("Open", {"holder": "x"}),
+        ("Fly", {}),
+        ("a.b.C", {}),
+        ("Subscribe", {}),
+        ("GetStatus", {}),
+    ):
+        line.send(method, parameters)
+    replies = [line.receive() for _ in range(7)]
+    assert [reply.get("error", "").rpartition(".")[2] for reply in replies] == [
+        *["InvalidParameter"] * 3,
+        *("MethodNotFound", "InterfaceNotFound", "ExpectedMore", ""),
+    ]
+    assert replies[2]["parameters"]["parameter"] == "holder"
+
+
+def test_the_interface_describes_itself(daemon):
+    line = daemon.varlink()
+    assert "io.rdmad.Broker" in line.call("org.varlink.service.GetInfo")["interfaces"]
+    text = line.call("org.varlink.service.GetInterfaceDescription", interface="io.rdmad.Broker")["description"]
+    assert "method Open(" in text
+    assert ") -> (connection: Grant)" in text

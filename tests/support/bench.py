@@ -1,0 +1,110 @@
+"""The real broker over simulated devices, on a clock that the test moves."""
+
+import tomllib
+from collections import Counter
+
+from rdmad.broker import views
+from rdmad.broker.broker import Broker
+from rdmad.devices.simulated import Simulator
+from rdmad.policy.config import Config
+from rdmad.protocol.connections import SLAB_BYTES, Confirmation, RefusalReport, Request
+from rdmad.protocol.devices import Fault
+
+HOST_BYTES = 64 << 30
+
+
+class Bench:
+    def __init__(self, config=""):
+        self.now = 0.0
+        self.config = Config.model_validate(tomllib.loads(config))
+        self.broker = Broker(self.config, HOST_BYTES, lambda: self.now)
+        self.books = self.broker.books
+        self.simulator = Simulator(self.broker.devices, self.config.simulate.device, HOST_BYTES)
+        self.events = []
+        self.books.events.taps.append(self.events.append)
+
+    def holder(self, name):
+        """A number stands for a process, and a string for an HTTP holder."""
+        return self.books.holder(name) if isinstance(name, str) else self.books.holder(f"pid:{name}", name, 0)
+
+    def open(self, holder="http", route=None, ttl_seconds=None, **request):
+        return self.broker.open(self.holder(holder), Request(**request), route, ttl_seconds)
+
+    def confirm(self, record, **real):
+        self.broker.confirm(record, Confirmation(id=record.id, **real))
+
+    def refuse(self, record, **report):
+        self.broker.refuse(record, RefusalReport(id=record.id, **report))
+
+    def fault(self, name, kind, **fields):
+        self.simulator.inject(Fault(name=name, kind=kind, **fields))
+
+    def advance(self, seconds):
+        self.now += seconds
+        while (due := self.books.deadlines.earliest()) is not None and due <= self.now:
+            self.broker.run_deadlines()
+
+    @staticmethod
+    def show(record):
+        return views.grant(record)
+
+    def audit(self):
+        """Adds everything up afresh from the connections, and compares that with the running totals."""
+        books, ledger = self.books, self.books.ledger
+        seated = [record for record in books.records.values() if record.seat]
+        assert ledger.queues.used_bytes == sum(record.holding.price.queue_bytes for record in seated)
+        assert ledger.queues.used_bytes <= ledger.queues.limit_bytes
+        assert books.tcp_connections == sum(record.on_tcp for record in books.records.values())
+        slabs = [slab for holder in books.holders.values() for slab in holder.account.pool.slabs.values()]
+        assert ledger.slabs.used_bytes == len(slabs) * SLAB_BYTES <= ledger.slabs.limit_bytes
+        assert ledger.registrations == sum(len(slab.registered_on) for slab in slabs)
+        self._audit_blocks(slabs)
+        for record in books.records.values():
+            assert bool(record.seat) == bool(record.holding.price)
+            assert record.walk or record.state, "only a waiting connection may be unseen"
+            assert not (record.on_tcp and (record.seat or not record.wants.fallback or not record.cause))
+            if record.seat and record.wants.pooled:
+                assert sum(run.blocks for run in record.holding.runs) >= sum(record.seat.rung)
+        for post in books.posts.values():
+            account = post.device.account
+            assert account.qps == len(post.records) <= account.max_qp
+            assert account.mrs <= account.max_mr
+            assert post.gate.in_flight == {record for record in post.records if record.state == "offered"}
+            assert len(post.gate.in_flight) <= post.gate.slots
+        assert sum(len(post.records) for post in books.posts.values()) == len(seated)
+        for holder in books.holders.values():
+            registered = sum(len(slab.registered_on) for slab in holder.account.pool.slabs.values()) * SLAB_BYTES
+            rings = sum(record.holding.price.locked_bytes for record in holder.records if record.seat)
+            assert holder.account.locked_bytes == registered + rings + holder.account.pinned_bytes
+
+    def _audit_blocks(self, slabs):
+        spans = {slab: list(slab.free_runs) for slab in slabs}
+        used = Counter()
+        for record in self.books.records.values():
+            for slab, first, count in record.holding.runs:
+                assert record.holder.account.pool.slabs[slab.id] is slab
+                spans[slab].append((first, count))
+                used[record.holder] += count * slab.block_size
+        for slab, parts in spans.items():
+            end = 0
+            for first, count in sorted(parts):
+                assert first == end, "a block has two owners, or none"
+                end += count
+            assert end * slab.block_size == SLAB_BYTES
+        assert self.books.ledger.block_bytes == used.total()
+        assert all(holder.account.pool.used_bytes == used[holder] for holder in self.books.holders.values())
+
+    def assert_empty(self):
+        self.audit()
+        books, ledger = self.books, self.books.ledger
+        assert not books.records
+        assert not books.holders
+        assert (ledger.queues.used_bytes, ledger.slabs.used_bytes, ledger.block_bytes, ledger.registrations) == (
+            0,
+            0,
+            0,
+            0,
+        )
+        for post in books.posts.values():
+            account = post.device.account
+            assert (account.qps, account.mrs, account.work_requests, account.queue_bytes, post.gate.waiting) == (0,) * 5
