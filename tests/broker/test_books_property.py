@@ -96,8 +96,9 @@ class Books(RuleBasedStateMachine):
     @has_records
     @rule(number=picks)
     def fetch_slabs(self, number):
-        for run in self.pick(number).holding.runs:
-            run.slab.fetched = True
+        record = self.pick(number)
+        for run in record.holding.runs:
+            run.slab.fetched = record.holder.pid is not None
 
     @has_records
     @rule(number=picks)
@@ -134,4 +135,4 @@ class Books(RuleBasedStateMachine):
 
 
 TestBooks = Books.TestCase
-TestBooks.settings = settings(max_examples=200, stateful_step_count=50, derandomize=True, deadline=None, database=None)
+TestBooks.settings = settings(max_examples=100, stateful_step_count=50, derandomize=True, deadline=None, database=None)

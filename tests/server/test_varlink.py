@@ -2,6 +2,7 @@ import fcntl
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -52,11 +53,9 @@ def test_a_slab_is_a_sealed_memfd_and_the_reserve_is_refilled(daemon):
     assert status.st_size == status.st_blocks * 512 == 2 << 20
     assert fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
     eventually(lambda: daemon.get("/v1/pool")["reserve_bytes"] == 4 << 20)
-    assert status.st_ino not in [
-        os.stat(each.path).st_ino
-        for each in os.scandir(f"/proc/{daemon.process.pid}/fd")
-        if "memfd" in os.readlink(each.path)
-    ]  # noqa: PTH115, PTH116
+    kept = [each for each in Path(f"/proc/{daemon.process.pid}/fd").iterdir() if "memfd" in str(each.resolve())]
+    assert len(kept) == 2
+    assert status.st_ino not in [each.stat().st_ino for each in kept]
     line.call("Close", id=grant["id"])
 
 

@@ -29,9 +29,9 @@ class Lease:
         self.grant = Grant(id="", holder="", state="offered", transport="tcp")
         self._request = request
         self._id: str | None = None
-        # Half, so that a daemon that hangs still leaves time to settle on TCP.
-        self._slot_seconds = timeout_seconds / 2
-        self._call_seconds = min(ANSWER_SECONDS, timeout_seconds / 2)
+        # A third, so that there is still time to settle on TCP if the daemons of both sides hang.
+        self._slot_seconds = timeout_seconds / 3
+        self._call_seconds = min(ANSWER_SECONDS, timeout_seconds / 3)
 
     def without_rdma(self, reason: str, detail: str, attempts: list[Attempt] | None = None) -> Grant:
         """The grant as the daemon would show it, for when it cannot be asked."""
