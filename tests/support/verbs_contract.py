@@ -120,11 +120,17 @@ class VerbsContract:
         with pytest.raises(OSError):
             wire.a.qp.post_sends(0, 1, BLOCK, 1, inline=True)
 
-    def test_a_wrong_local_key_fails(self, wire):
+    @pytest.fixture
+    def wrong_local_key_statuses(self):
+        return {Status.LOC_PROT_ERR}
+
+    def test_a_wrong_local_key_fails_and_delivers_nothing(self, wire, wrong_local_key_statuses):
         wire.b.qp.post_receives(0, 1)
         wire.a.qp.build_send_ring([(wire.a.region.address, wire.a.region.lkey ^ 1)], BLOCK)
         wire.a.qp.post_sends(0, 1, BLOCK, 1, inline=False)
-        assert wire.status(wire.a) == Status.LOC_PROT_ERR
+        assert wire.status(wire.a) in wrong_local_key_statuses
+        wire.b.qp.fail()
+        assert wire.status(wire.b) == Status.WR_FLUSH_ERR
 
     def test_write_and_read_move_bytes(self, wire):
         a, region = wire.a, wire.b.open_region
