@@ -3,10 +3,12 @@
 from rdmad import testing
 from rdmad.client.connection import Connection
 from rdmad.client.endpoints import Listener, connect, listen
+from rdmad.client.mads import MadSubscription, subscribe_mads
 from rdmad.client.remote.registration import Registration, register
 from rdmad.client.remote.windows import Window
 from rdmad.protocol.connections import Attempt, Grant
 from rdmad.protocol.errors import AccessError, ConnectionLost, Error, MessageTooLarge, Refused
+from rdmad.protocol.mads import Mad
 
 __all__ = [
     "AccessError",
@@ -16,6 +18,8 @@ __all__ = [
     "Error",
     "Grant",
     "Listener",
+    "Mad",
+    "MadSubscription",
     "MessageTooLarge",
     "Refused",
     "Registration",
@@ -23,5 +27,6 @@ __all__ = [
     "connect",
     "listen",
     "register",
+    "subscribe_mads",
     "testing",
 ]

@@ -52,6 +52,10 @@ class Books:
             self._note_release,
         )
 
+    def new_id(self) -> tuple[int, str]:
+        serial = next(self.serials)
+        return serial, f"{self._run}-{serial}"
+
     def set_deadline(self, what: Due, after_seconds: float) -> None:
         due = self.clock() + after_seconds
         self.deadlines.set(what, due)
@@ -76,10 +80,9 @@ class Books:
 
     def add_record(self, holder: Holder, wants: Wants, hints: Hints, ttl_seconds: float | None) -> Record:
         if len(self.records) >= MAX_CONNECTIONS:
-            self._forget_if_idle(holder)
+            self.forget_if_idle(holder)
             raise Unavailable(f"there are {MAX_CONNECTIONS} connections already")
-        serial = next(self.serials)
-        record = Record(serial, f"{self._run}-{serial}", holder, wants, hints, Holding(holder.account), ttl_seconds)
+        record = Record(*self.new_id(), holder, wants, hints, Holding(holder.account), ttl_seconds)
         self.records[record.id] = record
         holder.records[record] = None
         return record
@@ -91,9 +94,9 @@ class Books:
         self.deadlines.cancel(("lease", record))
         record.state = None
         del self.records[record.id], record.holder.records[record]
-        self._forget_if_idle(record.holder)
+        self.forget_if_idle(record.holder)
 
-    def _forget_if_idle(self, holder: Holder) -> None:
+    def forget_if_idle(self, holder: Holder) -> None:
         if holder.pid is None and not holder.holds_something:
             self.remove_holder(holder)
 

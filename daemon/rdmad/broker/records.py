@@ -74,10 +74,11 @@ class Holder:
     facts: Facts = field(default_factory=Facts)
     account: HolderAccount = field(default_factory=HolderAccount)
     records: dict["Record", None] = field(default_factory=dict)
+    subscriptions: int = 0
 
     @property
     def holds_something(self) -> bool:
-        return bool(self.records or self.account.pool.slabs or self.account.pins)
+        return bool(self.records or self.subscriptions or self.account.pool.slabs or self.account.pins)
 
 
 @dataclass(slots=True, eq=False)

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rdmad.broker.broker import Broker
-from rdmad.broker.processes import Processes
+from rdmad.broker.mads.subscriptions import Subscriptions
+from rdmad.broker.processes import NAME_PREFIX, Processes
+from rdmad.broker.records import Holder
 from rdmad.devices.placement import open_ports
 from rdmad.devices.routing import Router
 from rdmad.devices.scanner import Scanner
@@ -18,6 +20,7 @@ from rdmad.host.process import host_memory_bytes
 from rdmad.host.slabs import Reserve
 from rdmad.policy.config import Config
 from rdmad.policy.gids import IpAddress, Route, is_routable
+from rdmad.protocol.errors import Invalid
 
 
 class Service:
@@ -38,6 +41,7 @@ class Service:
             self.scanner = Scanner(self.broker.devices, captured_sysfs, list_links=None)
         elif not simulate:
             self.scanner = Scanner(self.broker.devices)
+        self.mads = Subscriptions(self.broker, host_bytes, live=not simulate and not captured_sysfs)
         self.ready = asyncio.Event()
         self._router = Router()
 
@@ -75,6 +79,11 @@ class Service:
         finally:
             if (due := self.books.deadlines.earliest()) is not None:
                 self._wake_by(due)
+
+    def http_holder(self, name: str) -> Holder:
+        if name.startswith(NAME_PREFIX):
+            raise Invalid(f"holder: names that start with {NAME_PREFIX} are for processes", field="holder")
+        return self.books.holder(name)
 
     async def route_to(self, peer: IpAddress | None) -> Route | None:
         if peer is None:

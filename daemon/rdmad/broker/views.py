@@ -14,6 +14,7 @@ from rdmad.policy.ledger import Budget
 from rdmad.protocol import devices, usage
 from rdmad.protocol.base import MAX_PAGE_ITEMS, PageQuery
 from rdmad.protocol.connections import SLAB_BYTES, Attempt, Grant
+from rdmad.protocol.reasons import HALVING_REASONS
 
 VERSION = version("rdmad")
 
@@ -51,7 +52,8 @@ def detail(record: Record) -> str:
     if not seat:
         if not cause:
             return "Waiting for a setup slot."
-        return f"{'On TCP' if record.on_tcp else 'No RDMA'} ({cause.reason}): {cause.detail}."
+        floor = f" Half of that is below the floor of {wants.floor}." if cause.reason in HALVING_REASONS else ""
+        return f"{'On TCP' if record.on_tcp else 'Refused'} ({cause.reason}): {cause.detail}.{floor}"
     device = seat.post.device
     text = f"{seat.rung} on {'simulated ' if device.simulated else ''}{device.name} port {seat.port}"
     if seat.rung != wants.rung:

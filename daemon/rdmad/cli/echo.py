@@ -110,7 +110,11 @@ async def ping(
 ) -> None:
     """Send random messages to `rdmactl serve`, and check each reply."""
     logging.getLogger("rdmad").setLevel(logging.ERROR)
-    async with await rdmad.connect(*address, timeout=timeout, **request) as connection:
+    try:
+        connection = await rdmad.connect(*address, timeout=timeout, **request)
+    except ConnectionRefusedError:
+        raise click.ClickException(f"nothing listens on {join_address(*address)}; run rdmactl serve there") from None
+    async with connection:
         if not as_json:
             click.echo(_describe(connection))
         times_us = []

@@ -4,7 +4,7 @@ import os
 
 import click
 
-from rdmad.cli import echo, inventory, sim
+from rdmad.cli import echo, inventory, mad, sim
 
 EXAMPLES = """\b
 Examples:
@@ -27,6 +27,7 @@ Examples:
         inventory.events,
         echo.serve,
         echo.ping,
+        mad.mad,
         sim.sim,
     ],
 )

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from rdmad.cli.common import call, json_option, print_json, run_async, show
+from rdmad.cli.mad import number
 from rdmad.cli.storm import storm
 
 
@@ -34,6 +35,14 @@ _add_fault(
     "fragment",
     "Fail any unpooled ring above 4 KiB << MAX_ORDER.",
     click.Option(["--max-order"], default=3, show_default=True),
+)
+_add_fault(
+    "mad_flood",
+    "Deliver Traps of one class from one source.",
+    click.Argument(["mgmt_class"], type=number, metavar="CLASS"),
+    click.Option(["--count"], default=1000, show_default=True),
+    click.Option(["--source-lid"], default=1, show_default=True),
+    _PORT,
 )
 _add_fault("port_down", "Take the device's ports down.", _PORT)
 _add_fault("port_up", "Bring the device's ports up.", _PORT)

@@ -106,6 +106,7 @@ class SimulatedDevice(Input):
     memory: SizeSetting | None = None
     memlock: SizeSetting | None = None
     windows: Flag | None = None
+    foreign_mad_classes: list[Count] = []
     gids: list[SimulatedGid] | None = Field(None, max_length=256)
 
 

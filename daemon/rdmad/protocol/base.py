@@ -9,6 +9,8 @@ from pydantic.functional_validators import PlainValidator
 MAX_PAGE_ITEMS = 1000
 MAX_FAULTS_NAMED = 5
 
+_PLAIN_WORDS = {"extra_forbidden": "unknown field", "model_type": "should be a table of keys and values"}
+
 
 class Input(BaseModel):
     """What a caller sends. A misspelt field is an error, never silently a default."""
@@ -89,7 +91,7 @@ def explain(error: ValidationError) -> str:
     faults = []
     for fault in error.errors()[:MAX_FAULTS_NAMED]:
         field = ".".join(map(str, fault["loc"]))[:128]
-        message = "unknown field" if fault["type"] == "extra_forbidden" else fault["msg"][:400]
+        message = _PLAIN_WORDS.get(fault["type"], fault["msg"][:400])
         message = message.removeprefix("Value error, ")
         faults.append(f"{field}: {message}" if field else message)
     return "; ".join(faults)

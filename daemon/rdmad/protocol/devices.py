@@ -8,6 +8,7 @@ from pydantic import Field, IPvAnyAddress
 
 from rdmad.protocol.base import ByName, Errno, Id, Input, Output, PageQuery
 from rdmad.protocol.connections import Stage
+from rdmad.protocol.mads import Lid, ManagementClass
 
 GidType = Literal["ib", "roce_v1", "roce_v2"]
 ProfileName = Literal["mlx5", "mlx4", "irdma", "mana", "efa", "rxe", "pvrdma", "rdmavt"]
@@ -62,7 +63,7 @@ class DeviceQuery(PageQuery):
     device: Id | None = None
 
 
-def _as_gid(address: IPv4Address | IPv6Address) -> IPv6Address:
+def as_gid(address: IPv4Address | IPv6Address) -> IPv6Address:
     return address if isinstance(address, IPv6Address) else IPv6Address(f"::ffff:{address}")
 
 
@@ -75,11 +76,18 @@ class SimulatedGid(Input):
     netdev: DeviceName | None = None
 
     def entry(self) -> Gid:
-        return Gid(index=self.index, address=_as_gid(self.address), type=self.type, netdev=self.netdev)
+        return Gid(index=self.index, address=as_gid(self.address), type=self.type, netdev=self.netdev)
 
 
-FaultKind = Literal["fail_create", "fragment", "port_down", "port_up", "remove", "restore", "rename", "set_gids"]
-FIELDS_NEEDED = {"fragment": ("max_order",), "rename": ("new_name",), "set_gids": ("gids",)}
+FaultKind = Literal[
+    "fail_create", "fragment", "port_down", "port_up", "remove", "restore", "rename", "set_gids", "mad_flood"
+]
+FIELDS_NEEDED = {
+    "fragment": ("max_order",),
+    "rename": ("new_name",),
+    "set_gids": ("gids",),
+    "mad_flood": ("mgmt_class",),
+}
 
 
 class Fault(ByName):
@@ -87,9 +95,11 @@ class Fault(ByName):
 
     kind: FaultKind
     errno: Errno = Field(errnos.ENOMEM, description="fail_create: the error.", json_schema_extra={"default": "ENOMEM"})
-    count: int = Field(1, strict=True, ge=0, le=1 << 31, description="fail_create: how many calls fail.")
+    count: int = Field(1, strict=True, ge=0, le=1 << 31, description="fail_create, mad_flood: how many.")
     stage: Stage = Field("create_qp", description="fail_create: the call that fails.")
     max_order: int | None = Field(None, strict=True, ge=0, le=20, description="fragment: the largest free order.")
     port: int | None = Field(None, strict=True, ge=1, le=255, description="port_*, set_gids. Default: every port.")
     new_name: DeviceName | None = Field(None, description="rename: the new name.")
     gids: list[SimulatedGid] | None = Field(None, max_length=256, description="set_gids: the whole new table.")
+    mgmt_class: ManagementClass | None = Field(None, description="mad_flood: the class of the Traps.")
+    source_lid: Lid = Field(1, description="mad_flood: who sends them.")

@@ -8,7 +8,8 @@ from rdmad.protocol.base import Output
 class Event(Output):
     kind: str = Field(
         description="subscribed, device_added, device_removed, device_renamed, device_resting, device_ready, "
-        "port_up, port_down, gids_changed, fallback, offer_lapsed, lease_expired, holder_exited or slabs_released."
+        "port_up, port_down, gids_changed, fallback, offer_lapsed, lease_expired, mads_dropped, "
+        "holder_exited or slabs_released."
     )
     device: str | None = None
     device_id: str | None = None

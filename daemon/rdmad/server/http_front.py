@@ -47,7 +47,8 @@ async def _call(
         if name in given:
             raise Invalid(f"{name}: it belongs in the path", field=name)
     parameters = (route.parameters or operation.parameters).model_validate(given | request.match_info)
-    result = await operation.handler(service, Caller(None, guard.is_administrator(request)), parameters)
+    caller = Caller(None, guard.is_administrator(request), lambda: request.transport is None)
+    result = await operation.handler(service, caller, parameters)
     if route.status == 204:
         return web.Response(status=204)
     return web.Response(body=to_json(result), status=route.status, content_type="application/json")

@@ -12,7 +12,7 @@ PERIOD_SECONDS = 10
 MAX_KINDS_OF_LINE = 256
 
 _SYSLOG_PRIORITY = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3, logging.CRITICAL: 2}
-_WARNINGS = frozenset({"fallback", "port_down", "device_removed", "device_resting", "offer_lapsed"})
+_WARNINGS = frozenset({"fallback", "port_down", "device_removed", "device_resting", "offer_lapsed", "mads_dropped"})
 _ROUTINE = frozenset({"slabs_released", "holder_exited"})
 
 log = logging.getLogger("rdmad")

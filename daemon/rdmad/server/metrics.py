@@ -1,7 +1,7 @@
 """Prometheus metrics. They come from running totals, so a scrape costs the same however many connections there are."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from rdmad.broker import views
 from rdmad.broker.service import Service
+from rdmad.policy.mad_queue import MadQueue
 from rdmad.protocol.reasons import Reason
 from rdmad.protocol.text import printable
 
@@ -45,6 +46,43 @@ class Metrics(Collector):
         yield from self._connections()
         yield from self._devices()
         yield from self._memory()
+        yield from self._mads()
+
+    def _mads(self) -> Iterator[Metric]:
+        mads = self._service.mads
+        queues: dict[str, list[MadQueue]] = {device.name: [] for device in self._service.broker.devices.by_id.values()}
+        for subscriber in mads.by_id.values():
+            queues.setdefault(subscriber.exchange.name, []).append(subscriber.queue)
+
+        def by_device(name: str, description: str, value: Callable[[list[MadQueue]], int], ended: str = "") -> Metric:
+            samples = (((device,), value(each) + mads.ended[ended, device]) for device, each in queues.items())
+            return family(f"mad_{name}", description, ("device",), samples)
+
+        yield by_device("subscriptions", "MAD subscriptions.", len)
+        yield by_device("queued", "MADs that wait for their subscribers.", lambda each: sum(map(len, each)))
+        yield by_device(
+            "queued_bytes",
+            "The memory that they take.",
+            lambda each: sum(q.unsolicited_bytes + q.own_bytes for q in each),
+        )
+        yield by_device(
+            "high_water",
+            "The greatest depth of a present queue.",
+            lambda each: max((q.high_water for q in each), default=0),
+        )
+        yield by_device(
+            "received_total",
+            "Arrivals, once for each subscriber.",
+            lambda each: sum(q.received for q in each),
+            "received",
+        )
+        yield by_device(
+            "dropped_total", "Arrivals that found no room.", lambda each: sum(q.dropped for q in each), "dropped"
+        )
+        yield by_device(
+            "timeouts_total", "Requests that got no answer.", lambda each: sum(q.timeouts for q in each), "timeouts"
+        )
+        yield single("mad_limit_bytes", "The bound on all MAD queues together.", mads.budget.limit_bytes)
 
     def _connections(self) -> Iterator[Metric]:
         books = self._service.books

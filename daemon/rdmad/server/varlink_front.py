@@ -96,7 +96,7 @@ class _Client:
         await self._socket.send(message, descriptors or (), timeout_seconds=UNREAD_REPLY_SECONDS)
 
     async def _answer(self, message: bytes) -> None:
-        caller = Caller(self._peer, self._is_administrator)
+        caller = Caller(self._peer, self._is_administrator, self._socket.ended.done)
         oneway = False
         try:
             call = _Call.model_validate_json(message)

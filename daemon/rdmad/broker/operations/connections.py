@@ -5,7 +5,6 @@ import errno
 
 from rdmad.broker import views
 from rdmad.broker.operations.table import Caller, Http, operation
-from rdmad.broker.processes import NAME_PREFIX
 from rdmad.broker.records import Record
 from rdmad.broker.service import Service
 from rdmad.protocol.base import ById, Empty, Page
@@ -19,7 +18,7 @@ from rdmad.protocol.connections import (
     Request,
     Retrial,
 )
-from rdmad.protocol.errors import Forbidden, Invalid, NotFound, Refused
+from rdmad.protocol.errors import NotFound, Refused
 
 
 class ConnectionPage(Page[Grant]):
@@ -34,10 +33,8 @@ def _find(service: Service, connection_id: str) -> Record:
 
 
 def _own(service: Service, caller: Caller, connection_id: str) -> Record:
-    """Not even root may close a process's connection for it: its blocks may lie under a live QP."""
     record = _find(service, connection_id)
-    if record.holder.pid != (caller.peer.pid if caller.peer else None):
-        raise Forbidden(f"connection {connection_id} belongs to another holder")
+    caller.require_owner(record.holder, f"connection {connection_id}")
     return record
 
 
@@ -63,9 +60,7 @@ async def open_connection(service: Service, caller: Caller, request: Request) ->
         caller.undo = lambda: service.broker.close(record) if record.state else None
     else:
         leased = LeasedRequest.model_validate(request)
-        if leased.holder.startswith(NAME_PREFIX):
-            raise Invalid(f"holder: names that start with {NAME_PREFIX} are for processes", field="holder")
-        record = service.broker.open(service.books.holder(leased.holder), request, route, leased.ttl_seconds)
+        record = service.broker.open(service.http_holder(leased.holder), request, route, leased.ttl_seconds)
     return await _outcome(record)
 
 

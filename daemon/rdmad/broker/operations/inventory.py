@@ -76,4 +76,7 @@ async def inject_fault(service: Service, caller: Caller, fault: Fault) -> Empty:
     if not service.simulator:
         raise NotFound("there are no simulated devices: the daemon runs without --simulate")
     service.simulator.inject(fault)
+    if fault.kind == "mad_flood" and fault.mgmt_class:
+        device = service.simulator.devices[fault.name]
+        await service.mads.flood(device, fault.port, fault.mgmt_class, fault.count, fault.source_lid)
     return Empty()

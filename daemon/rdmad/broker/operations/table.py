@@ -5,19 +5,27 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, get_type_hints
 
+from rdmad.broker.records import Holder
 from rdmad.broker.service import Service
 from rdmad.host.process import Credentials
 from rdmad.protocol.base import Input, Output
+from rdmad.protocol.errors import Forbidden
 
 
 @dataclass(slots=True)
 class Caller:
     peer: Credentials | None  # None over HTTP
     is_administrator: bool
+    is_gone: Callable[[], bool]
     # The socket front sends these with the reply, and then closes them.
     descriptors: list[int] = field(default_factory=list)
     # The socket front calls this if the reply cannot be delivered.
-    undo: Callable[[], None] | None = None
+    undo: Callable[[], object] | None = None
+
+    def require_owner(self, holder: Holder, what: str) -> None:
+        """Not even root may act for a process: its blocks may lie under a live QP."""
+        if holder.pid != (self.peer.pid if self.peer else None):
+            raise Forbidden(f"{what} belongs to another holder")
 
 
 Handler = Callable[[Service, Caller, Any], Awaitable[Output]]

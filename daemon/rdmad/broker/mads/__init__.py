@@ -1,0 +1,1 @@
+"""Bounded queues in front of those who subscribe to management datagrams."""

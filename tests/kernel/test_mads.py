@@ -1,0 +1,96 @@
+"""Through the real umad device. The flood comes from a second agent, on the same port."""
+
+import contextlib
+import errno
+import os
+from ipaddress import IPv6Address
+from pathlib import Path
+
+import pytest
+
+from rdmad.host.umad import Address, UmadFile
+from tests.kernel import links
+from tests.support.daemon import eventually
+from tests.support.mads import RestQueue, mad
+
+VENDOR_CLASS = 0x09
+
+
+@pytest.fixture
+def other_program(in_guest, device):
+    with contextlib.closing(UmadFile(device, 1)) as file:
+        yield file
+
+
+def test_a_flood_is_bounded_and_a_real_timeout_still_arrives(daemon, device, address, other_program):
+    queue = RestQueue(daemon, device=device, mgmt_class=VENDOR_CLASS, max_messages=100)
+    agent = other_program.register(VENDOR_CLASS, 1, None, rmpp=False)
+    ourselves = Address(0, IPv6Address(f"::ffff:{address}").packed, 1, 0, False)
+    for start in range(0, 5000, 250):
+        for number in range(start, start + 250):
+            other_program.send(agent, mad(method=5, transaction=number), ourselves, 0)
+        # Datagrams are lost on the wire if the port's own receive queue overruns.
+        eventually(lambda: queue.state()["received"] == start + 250)  # noqa: B023
+    state = queue.state()
+    assert (state["queued"], state["dropped"], IPv6Address(state["noisiest"][0]["gid"]).packed) == (
+        100,
+        4900,
+        ourselves.gid,
+    )
+
+    # The other program takes the request and never answers, so that it is the kernel that times it out.
+    other_program.register(VENDOR_CLASS, 1, 1, rmpp=False)
+    queue.send(mad(transaction=77), gid=address, timeout_ms=200)
+    assert [each[2][3] for each in eventually(lambda: other_program.receive(1, 100))] == [1]
+    eventually(lambda: queue.state()["timeouts"])
+    *traps, last = queue.receive()
+    assert (len(traps), last["status"], last["mad"]) == (100, "timed_out", mad(transaction=77)[:24])
+    queue.close()
+
+
+def test_the_kernel_reports_a_timeout_as_the_reader_expects(address, other_program):
+    agent = other_program.register(VENDOR_CLASS, 1, None, rmpp=False)
+    other_program.send(agent, mad(method=0x10), Address(0, IPv6Address(f"::ffff:{address}").packed, 1, 0, False), 50)
+    ((timed_out, _, header),) = eventually(lambda: other_program.receive(1, 100))
+    assert (timed_out, len(header)) == (True, 24)
+
+
+def test_one_subscriber_answers_another(in_guest, daemon, device, address):
+    server = RestQueue(daemon, device=device, mgmt_class=VENDOR_CLASS, methods=[1])
+    client = RestQueue(daemon, device=device, mgmt_class=VENDOR_CLASS, methods=[])
+    client.send(mad(transaction=5), gid=address, timeout_ms=30_000)
+    (request,) = server.receive(wait_seconds=8)
+    server.send(request["mad"][:3] + b"\x81" + request["mad"][4:], gid=request["gid"])
+    assert [each["mad"] for each in client.receive(wait_seconds=8)] == [mad(method=0x81, transaction=5)]
+    assert server.receive() == []
+    server.close()
+    client.close()
+
+
+def test_a_method_is_claimed_only_while_somebody_subscribes(daemon, device, other_program):
+    queue = RestQueue(daemon, device=device, mgmt_class=VENDOR_CLASS)
+    with pytest.raises(OSError) as raised:
+        other_program.register(VENDOR_CLASS, 1, 5, rmpp=False)
+    assert raised.value.errno == errno.EINVAL
+    assert not any("issm" in str(each.resolve()) for each in Path(f"/proc/{daemon.process.pid}/fd").iterdir())
+    queue.close()
+    other_program.register(VENDOR_CLASS, 1, 5, rmpp=False)
+    for mgmt_class, words in ((VENDOR_CLASS, "another program owns"), (1, "no subnet management")):
+        response = daemon.request("POST", "/v1/mad/subscriptions", {"device": device, "mgmt_class": mgmt_class})
+        assert words in response.body["detail"]
+
+
+def test_a_missing_permission_is_told_from_other_failures(in_guest, device):
+    os.seteuid(65534)
+    try:
+        with pytest.raises(PermissionError):
+            UmadFile(device, 1)
+    finally:
+        os.seteuid(0)
+
+
+def test_a_subscription_does_not_hold_up_a_removal(daemon, device, renewed_device):
+    queue = RestQueue(daemon, device=device, mgmt_class=VENDOR_CLASS)
+    links.delete(device)
+    eventually(lambda: queue.state()["state"] == "device_removed")
+    queue.close()
