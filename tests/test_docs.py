@@ -15,6 +15,7 @@ from rdmad.client.wire import Frame, Record
 from rdmad.policy.config import Config, SimulatedDevice
 from rdmad.protocol.connections import Grant, LeasedRequest
 from rdmad.protocol.devices import FaultKind, SimulatedGid
+from rdmad.protocol.mads import LeasedMadRequest
 from rdmad.protocol.reasons import Reason
 from rdmad.server import http_front
 from rdmad.server.config_file import load_config
@@ -26,8 +27,6 @@ from tests.support.daemon import BIN, PATIENCE_SECONDS, eventually
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE_CONFIG = ROOT / "config/rdmad.toml"
-# The config accepts these, but nothing reads them.
-UNDOCUMENTED_SECTIONS = {"umad"}
 
 
 def blocks(page, language):
@@ -51,12 +50,7 @@ def missing_from(page, names):
 
 
 def config_keys():
-    return [
-        (section, key)
-        for section, field in Config.model_fields.items()
-        if section not in UNDOCUMENTED_SECTIONS
-        for key in field.annotation.model_fields
-    ]
+    return [(section, key) for section, field in Config.model_fields.items() for key in field.annotation.model_fields]
 
 
 @pytest.mark.parametrize("transport", ["rdma", "tcp"])
@@ -160,6 +154,7 @@ def test_every_metric_is_documented(start_daemon):
     [
         ("fallback-reasons.md", list(Reason)),
         ("api.md", [*LeasedRequest.model_fields, *Grant.model_fields]),
+        ("mad-queues.md", list(LeasedMadRequest.model_fields)),
         ("simulator.md", [*PROFILES, *get_args(FaultKind)]),
         ("wire-protocol.md", [*Frame.__members__, *Record.__members__]),
     ],
@@ -176,6 +171,7 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
-        target = (page.parent / path if path else page).read_text(encoding="utf-8")
-        headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
+        target = page.parent / path if path else page
+        assert target.is_file()
+        headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
