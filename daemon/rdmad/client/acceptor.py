@@ -23,6 +23,9 @@ class Acceptor(Negotiator):
     def _new_proposal(self) -> wire.Propose | None:
         return self._proposal if self._proposal and self._proposal.epoch > self._epoch else None
 
+    def _has_peer_got_through(self) -> bool:
+        return self.channel.peer_closed or (self._settled and self.channel.received > 0)
+
     async def _handshake(self) -> None:
         while not (self._settled and self._epoch):
             await self._until(lambda: self._new_proposal() or (self._settled and self._epoch))
@@ -41,12 +44,14 @@ class Acceptor(Negotiator):
             self.link.fail(Refusal(Reason.PATH_FAILED, "the peer has started anew"))
             await self._tidy_up()
         self._epoch = proposal.epoch
+        if proposal.gid is None:
+            await self._peer_endpoint()  # Heard first: our offer would hold one of the device's setup slots meanwhile.
         # A GPU host's rails may not reach each other, so the port that routes to the peer's GID comes first.
         peer = str(proposal.gid) if proposal.gid and proposal.routed else self.peer[0]
         link = await self._obtain(peer, proposal.try_another_port, lambda offer: proposal.gid is not None)
         if not link:
             self._say_offer(None)
-        theirs = await self._peer_endpoint()
+        theirs = None if proposal.gid is None else await self._peer_endpoint()
         if link and theirs:
             # Connected before we answer, so that the peer's probe finds the QP ready.
             await link.connect(theirs, self.channel)

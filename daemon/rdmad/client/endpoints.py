@@ -164,7 +164,12 @@ async def listen(
     """Listens on a TCP port, which may be 0 for any. The other arguments are `connect`'s, for each connection."""
     listener = Listener(_terms(timeout=timeout, max_message_bytes=max_message_bytes, **request))
     listener._server = await asyncio.get_running_loop().create_server(
-        listener._new_protocol, host, port, backlog=MAX_PENDING_CONNECTIONS
+        listener._new_protocol, host, port, backlog=MAX_PENDING_CONNECTIONS, start_serving=False
     )
+    try:
+        await listener._server.start_serving()
+    except BaseException:
+        await listener.close()  # Left to itself, asyncio would go on listening after a cancellation.
+        raise
     listener.port = listener._server.sockets[0].getsockname()[1]
     return listener

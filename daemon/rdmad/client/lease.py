@@ -87,7 +87,9 @@ class Lease:
             out_of_files = error.errno in (errno.EMFILE, errno.ENFILE)
             self._settle(classify(errno.EMFILE, "connect") if out_of_files else Refusal(Reason.NO_DAEMON, str(error)))
         except Problem as problem:
-            self._settle(Refusal(Reason.BUSY, f"rdmad said: {problem}"))
+            why = Refusal(Reason.BUSY, f"rdmad said: {problem}")
+            await self.leave_rdma(why, keep_blocks=None)  # Else the offer holds its setup slot until it lapses.
+            self._settle(why)
         finally:
             session.setup_slots.release()
         return None
@@ -137,8 +139,8 @@ class Lease:
         link.fail(Refusal(Reason.DEVICE_ERROR, "the offer was not taken"))
         await link.destroyed.wait()
 
-    async def leave_rdma(self, why: Refusal, *, keep_blocks: bool) -> None:
-        """The QP must be destroyed by now."""
+    async def leave_rdma(self, why: Refusal, *, keep_blocks: bool | None) -> None:
+        """The QP must be destroyed by now. With `keep_blocks` None, an offer keeps them if it did before."""
         if self.grant.transport == "tcp" or not self._id:
             return
         report = {"reason": why.reason, "detail": why.detail[:400], "final": True, "keep_blocks": keep_blocks}

@@ -182,6 +182,13 @@ class Link:
         except OSError as error:
             self.fail(Refusal(Reason.PATH_FAILED, f"the queues failed: {error.strerror}"))
 
+    def drain(self) -> None:
+        """Takes all that has arrived now, where `on_completions` would leave the rest for the loop's next turn."""
+        self.station.drain()
+        for _ in range((self.queues.caps.send_wr + self.queues.caps.recv_wr) // POLL_BATCH):
+            if self.is_connected:
+                self.on_completions()
+
     def _take_completions(self) -> None:
         completions = self.queues.cq.poll()
         if not completions:

@@ -16,7 +16,7 @@ from rdmad.client.lease import Lease
 from rdmad.client.link import Link
 from rdmad.client.session import Session
 from rdmad.client.tcp import TcpPath
-from rdmad.client.waiting import Signal, spawn
+from rdmad.client.waiting import Signal, spawn, wait_despite_cancellation
 from rdmad.protocol.connections import Grant, Request
 from rdmad.protocol.errors import Refused
 from rdmad.protocol.reasons import Reason, Refusal
@@ -28,6 +28,8 @@ LINGER_SECONDS = 30
 
 # The daemon announces the end of these, so a timer would add nothing.
 ANNOUNCED_REASONS = {Reason.PORT_DOWN, Reason.NO_DEVICE, Reason.NO_DAEMON, Reason.DEVICE_RESTING}
+
+_GIVEN_UP = "the connection was given up, as when its event loop shuts down"
 
 log = logging.getLogger("rdmad")
 _reasons_logged: set[str | None] = set()
@@ -95,7 +97,8 @@ class Negotiator(ABC):
         self.is_started = True
         host, port, *_ = self.tcp.transport.get_extra_info("peername") or ("0.0.0.0", 0)
         self.peer: tuple[str, int] = (host, port)
-        spawn(self._run())
+        # A task that is cancelled before its first step runs none of its own cleaning up.
+        spawn(self._run()).add_done_callback(lambda task: self._release())
         self.on_start()
 
     def on_hello(self, hello: wire.Hello) -> None:
@@ -152,7 +155,7 @@ class Negotiator(ABC):
 
     def on_socket_lost(self, why: str) -> None:
         if self.link and not self.channel.is_over:
-            self.link.station.drain()  # What the peer sent before it died is still ours.
+            self.link.drain()  # What the peer sent before it died is still ours.
         self.channel.lose(why)
 
     @abstractmethod
@@ -164,7 +167,7 @@ class Negotiator(ABC):
             if self.link:
                 self.link.fail(Refusal(Reason.PEER_DECLINED, "the connection has ended"))
             if self.channel.error:
-                self.tcp.transport.abort()
+                self.tcp.abort()
             self._tell_watchers()
 
     def _tell_watchers(self) -> None:
@@ -180,8 +183,8 @@ class Negotiator(ABC):
         self.tcp.say(wire.Down(epoch=link.epoch, reason=why.reason, detail=why.detail[:300]))
         if self.channel.path is link:
             self._go_without_rdma(self._lease.without_rdma(why.reason, f"Left RDMA ({why.reason}): {why.detail}."))
-            self.tcp.report()
             self._tell_watchers()
+        self.tcp.report()  # The latest may be lost with the QP, even if that carried only a probe.
 
     def _go_without_rdma(self, grant: Grant) -> None:
         if self._may_use_tcp:
@@ -218,17 +221,20 @@ class Negotiator(ABC):
                 self._say_hello()
             elif not await self._until(lambda: self._hello, min(seconds, HELLO_SECONDS)):
                 self.channel.lose("the peer did not say hello in time")
-                raise _Over
-            await self._hold_lease(deadline)
+            if not self.channel.is_over:
+                await self._hold_lease(deadline)
         except _Over:
             pass
         finally:
             deadline.cancel()
             self._cancel_rdma_deadline()
-            self.channel.lose("the connection was given up, as when its event loop shuts down")
-            self.is_released = True
-            self.changed.notify()
+            self._release()
             await self._close_socket()
+
+    def _release(self) -> None:
+        self.channel.lose(_GIVEN_UP)
+        self.is_released = True
+        self.changed.notify()
 
     async def _hold_lease(self, deadline: asyncio.TimerHandle) -> None:
         session = Session.current(self.terms.daemon_sockets)
@@ -240,12 +246,19 @@ class Negotiator(ABC):
             self._establish()
             deadline.cancel()
             await self._maintain()
+        except _Over:
+            # A quick peer may have come and gone before this side woke. What it sent is acknowledged, and must be read.
+            had_path = self._may_use_tcp or self._first_port
+            if had_path and self._has_peer_got_through() and not (self.is_established or self.refused):
+                self.grant = self._lease.grant
+                self.is_established = True
+                self.changed.notify()
         finally:
-            self.channel.lose("the connection was given up, as when its event loop shuts down")
+            self.channel.lose(_GIVEN_UP)
             try:
                 if self.link:
                     self.link.fail(Refusal(Reason.PEER_DECLINED, "the connection has ended"))
-                    await self.link.destroyed.wait()
+                    await wait_despite_cancellation(self.link.destroyed)
                 await self._lease.close()
             finally:
                 session.leave(self)
@@ -259,7 +272,7 @@ class Negotiator(ABC):
                     async with asyncio.timeout(LINGER_SECONDS):
                         await self.tcp.closed.wait()
         finally:
-            self.tcp.transport.abort()
+            self.tcp.abort()
             await self.tcp.closed.wait()
 
     def _establish(self) -> None:
@@ -274,6 +287,9 @@ class Negotiator(ABC):
             self._go_without_rdma(grant)
         self.is_established = True
         self.changed.notify()
+
+    def _has_peer_got_through(self) -> bool:
+        return self.channel.peer_closed
 
     @abstractmethod
     async def _handshake(self) -> None: ...
@@ -332,6 +348,8 @@ class Negotiator(ABC):
             link.fail(why)
             await link.destroyed.wait()
             why, self.link = link.failure or why, None
+            if why.reason in ANNOUNCED_REASONS and link.grant.other_ports:
+                self.on_chance()  # That was one port's failure, and nobody will announce the ports that are still up.
         await self._lease.leave_rdma(why, keep_blocks=self._was_on_rdma)
         if self.is_established and not self.channel.is_over:
             self._go_without_rdma(self._lease.grant)

@@ -26,6 +26,7 @@ MAX_SETUPS_AT_ONCE = 4
 MAX_OTHER_CALLS_AT_ONCE = 2
 # Devices and spare slabs are kept this long after the last connection, in case another follows.
 IDLE_SECONDS = 10
+LAST_RELEASES_SECONDS = 2
 FIRST_RECONNECT_SECONDS = 0.05
 LONGEST_RECONNECT_SECONDS = 2
 
@@ -154,6 +155,11 @@ class Session:
             for device_id in list(self.stations):
                 self._close_station(device_id)
             await asyncio.gather(listening, *self._closings, return_exceptions=True)
+            # The loop's end may have cut some releases short.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LAST_RELEASES_SECONDS):
+                    for method, object_id in list(self._owed):
+                        await self.release(method, object_id)
             self.holdings.sessions.discard(self)
             if not self.holdings.sessions:
                 for slab_id in list(self.holdings.slabs):

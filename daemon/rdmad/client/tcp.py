@@ -133,6 +133,14 @@ class TcpPath(asyncio.Protocol):
                 _SEGMENT_FRAME.pack(_SEGMENT, SEGMENT.size + len(data), offset, received, consumed, 0) + data
             )
 
+    def abort(self) -> None:
+        """A forked child has a copy of the socket, so closing ours alone would tell the peer nothing."""
+        if not self.transport.is_closing():
+            # Through a duplicate, since uvloop's own socket refuses the call.
+            with contextlib.suppress(OSError), self.transport.get_extra_info("socket").dup() as duplicate:
+                duplicate.shutdown(socket.SHUT_RDWR)
+        self.transport.abort()
+
     def finish(self) -> None:
         """Closing with unread bytes would reset the socket, and could take our last report with it."""
         self._finishing = True

@@ -1,6 +1,7 @@
 """Small waiting tools."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -13,6 +14,13 @@ def spawn(job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     _background.add(task)
     task.add_done_callback(_background.discard)
     return task
+
+
+async def wait_despite_cancellation(event: asyncio.Event) -> None:
+    """For cleaning up, in a task that is ending anyway."""
+    while not event.is_set():
+        with contextlib.suppress(asyncio.CancelledError):
+            await event.wait()
 
 
 class Signal:

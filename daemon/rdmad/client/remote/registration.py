@@ -63,10 +63,11 @@ class Pinned:
     async def _release(self) -> None:
         adapter = self.adapter
         await adapter.run(lambda: adapter.deregister(self.region))
-        if self._id in adapter.pin_ids:
+        # With no session the id stays, and whoever closes the device gives it back.
+        session = sessions.get((asyncio.get_running_loop(), self._paths))
+        if session and self._id in adapter.pin_ids:
             adapter.pin_ids.discard(self._id)
-            if session := sessions.get((asyncio.get_running_loop(), self._paths)):
-                await session.release("Unpin", self._id)
+            await session.release("Unpin", self._id)
 
 
 def can_bind(adapter: Adapter, view: memoryview) -> bool:

@@ -1,7 +1,6 @@
 """The caller's side: reads and writes of the peer's windows, one-sided where there is a key."""
 
 import asyncio
-import contextlib
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +12,7 @@ from rdmad.client.negotiation import Negotiator
 from rdmad.client.one_sided import Transfer
 from rdmad.client.remote import records, registration
 from rdmad.client.remote.records import MAX_REQUEST_DATA_BYTES, MAX_REQUEST_PIECES, PIECE, REQUEST
-from rdmad.client.waiting import Signal
+from rdmad.client.waiting import Signal, wait_despite_cancellation
 from rdmad.client.wire import Record, Violation
 from rdmad.protocol.errors import AccessError, Refused
 from rdmad.protocol.reasons import Reason, Refusal
@@ -227,7 +226,5 @@ async def _wait_for_device(link: Link, transfer: Transfer) -> None:
     link.one_sided.withdraw(transfer)
     why = Refusal(Reason.PATH_FAILED, "a cancelled transfer did not end in time")
     timer = asyncio.get_running_loop().call_later(CANCEL_SECONDS, link.fail, why)
-    while not transfer.ended.is_set():
-        with contextlib.suppress(asyncio.CancelledError):
-            await transfer.ended.wait()
+    await wait_despite_cancellation(transfer.ended)
     timer.cancel()

@@ -1,0 +1,248 @@
+"""Things that happen at the worst moment: in a handshake, in a failover, or many at once."""
+
+import asyncio
+import gc
+import mmap
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import uvloop
+
+import rdmad
+from rdmad.client import connector, negotiation, wire
+from rdmad.client.acceptor import Acceptor
+from rdmad.client.channel import WINDOW_BYTES
+from rdmad.client.link import Link
+from rdmad.client.session import Session
+from rdmad.protocol.errors import Unavailable
+from rdmad.protocol.reasons import Reason, Refusal
+from rdmad.verbs.simulated.cable import Cable
+from rdmad.verbs.simulated.queue_pair import QueuePair
+from tests.support.daemon import device
+from tests.support.pairs import exchange, link_of, pair, until
+
+PATIENCE_SECONDS = 30
+
+
+@pytest.mark.parametrize("served_by", ["sim0", "absent"])
+@pytest.mark.parametrize("closes", [True, False])
+async def test_a_peer_that_sends_and_leaves_at_once_is_still_accepted(start_daemon, monkeypatch, served_by, closes):
+    start_daemon(device())
+    handshake = Acceptor._handshake
+
+    async def slow_to_wake(acceptor):
+        await handshake(acceptor)
+        await acceptor._until(lambda: False)
+
+    monkeypatch.setattr(Acceptor, "_handshake", slow_to_wake)
+    async with await rdmad.listen("127.0.0.1", 0, device=served_by) as listener:
+        async with await rdmad.connect("127.0.0.1", listener.port) as near:
+            await near.send(b"only this")
+            if not closes:
+                near._channel.lose("it dies")
+        async with await asyncio.wait_for(listener.accept(), PATIENCE_SECONDS) as far:
+            assert (await far.recv(), far.transport) == (b"only this", near.transport)
+            with pytest.raises(EOFError if closes else rdmad.ConnectionLost):
+                await far.recv()
+
+
+@pytest.mark.parametrize("served_by", ["sim0", "absent"])
+async def test_every_short_connection_from_another_process_arrives(start_daemon, served_by):
+    start_daemon(device())
+    code = """
+import asyncio, sys, rdmad
+async def one(number):
+    async with await rdmad.connect("127.0.0.1", int(sys.argv[1])) as connection:
+        await connection.send(b"%d" % number)
+async def main():
+    await asyncio.gather(*map(one, range(100)))
+asyncio.run(main())
+"""
+    async with await rdmad.listen("127.0.0.1", 0, device=served_by) as listener:
+        with subprocess.Popen([sys.executable, "-c", code, str(listener.port)]) as sender:
+            assert await asyncio.to_thread(sender.wait) == 0
+        await until(lambda: not listener._shaking)
+        assert len(listener._ready) == 100
+        ends = [await listener.accept() for _ in range(100)]
+        assert sorted([int(await end.recv()) for end in ends]) == list(range(100))
+
+
+@pytest.mark.parametrize("side", [0, 1])
+async def test_a_port_that_fails_in_mid_setup_gives_way_to_another(start_daemon, monkeypatch, side):
+    daemon = start_daemon(device("a") + device("b") + device("c"))
+    connect, failed = Link.connect, []
+
+    async def connect_as_the_port_fails(link, *arguments):
+        if link.grant.device != "c" and not failed:
+            failed.append(link.grant.device)
+            daemon.fault(link.grant.device, "port_down")
+            await until(lambda: link.failure)
+        await connect(link, *arguments)
+
+    monkeypatch.setattr(Link, "connect", connect_as_the_port_fails)
+    async with pair(**{("acceptor", "connector")[side]: {"device": "c"}}) as ends:
+        await until(lambda: all(map(link_of, ends)), PATIENCE_SECONDS)
+        assert failed
+        await exchange(*ends)
+
+
+async def test_credit_that_rode_on_a_lost_probe_is_given_again(start_daemon, monkeypatch):
+    start_daemon(device())
+    monkeypatch.setattr(connector, "LONGEST_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(negotiation, "PROOF_SECONDS", 0.02)
+    message = bytes(WINDOW_BYTES // 8)
+    async with pair() as (near, far):
+        monkeypatch.setattr(QueuePair, "post_sends", lambda *arguments: None)
+        link_of(near).fail(Refusal(Reason.PATH_FAILED, "cut"))
+        await until(lambda: near.transport == far.transport == "tcp")
+        for _ in range(8):
+            await far.send(message)
+        await until(lambda: len(near._channel._messages) == 8)
+        for _ in range(8):
+            await near.recv()
+            await until(lambda: near._channel.reported_consumed == near._channel.consumed)
+        await asyncio.wait_for(far.send(b"more"), PATIENCE_SECONDS)
+
+
+async def test_a_peer_without_rdma_that_falls_silent_holds_no_setup_slot(start_daemon):
+    daemon = start_daemon(device())
+    hello = wire.Hello(
+        protocol="rdmad", versions=wire.VERSIONS, connector=True, max_message_bytes=1, window_bytes=1, fallback=True
+    )
+    propose = wire.Propose(epoch=1, gid=None, routed=False, try_another_port=False)
+    async with await rdmad.listen("127.0.0.1", 0) as listener:
+        with socket.create_connection(("127.0.0.1", listener.port)) as silent:
+            for kind, message in ((wire.Frame.HELLO, hello), (wire.Frame.CONTROL, propose)):
+                body = message.model_dump_json().encode()
+                silent.sendall(wire.PREFIX.pack(kind, len(body)) + body)
+            await until(lambda: any(each._epoch for each in listener._shaking))
+            async with pair():
+                assert daemon.get("/v1/devices/sim0")["setups_in_flight"] == 0
+
+
+async def test_an_offer_that_the_daemon_cannot_back_is_given_back(start_daemon, monkeypatch):
+    daemon = start_daemon(device())
+
+    async def no_slab(*arguments):
+        raise Unavailable("no memory for a slab")
+
+    monkeypatch.setattr(Session, "slab", no_slab)
+    monkeypatch.setattr(connector, "MAX_TIMED_RETRIES_IF_NEVER_UP", 0)
+    async with pair() as ends:
+        await exchange(*ends)
+        shown = daemon.get("/v1/connections")["items"]
+        assert [(each["transport"], each["reason"]) for each in shown] == [("tcp", "busy")] * 2
+        assert daemon.get("/v1/pool")["used_bytes"] == 0
+
+
+@pytest.mark.parametrize("profile", ["mlx5", "rxe", "mana", "efa"])
+@pytest.mark.parametrize("registers", [False, True])
+async def test_a_buffer_is_the_callers_own_again_after_each_call(start_daemon, profile, registers):
+    start_daemon(device(profile=profile))
+    async with pair() as (near, far):
+        # Closing a mapping fails while any view of it is left.
+        with mmap.mmap(-1, 4096) as exposed, mmap.mmap(-1, 4096) as local:
+            registrations = [await rdmad.register(each) for each in (exposed, local) if registers]
+            async with far.expose(exposed, writable=True) as window:
+                await near.write(window.token, local)
+                await near.read_into(window.token, local)
+            for each in registrations:
+                await each.close()
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_a_childs_copy_of_the_socket_does_not_hide_that_a_connection_was_given_up(run):
+    async def give_up():
+        async with pair() as (near, far):
+            with near._negotiator.tcp.transport.get_extra_info("socket").dup():
+                near._channel.lose("given up")
+                with pytest.raises(rdmad.ConnectionLost):
+                    await asyncio.wait_for(far.recv(), PATIENCE_SECONDS)
+
+    run(give_up())
+
+
+async def test_all_that_a_dead_peer_sent_is_read_however_deep_the_queue(start_daemon, monkeypatch):
+    start_daemon(device())
+    async with pair(send_wr=1024, recv_wr=1024) as (near, far):
+        with monkeypatch.context() as one_burst:
+            one_burst.setattr(Cable, "flush", lambda cable: None)
+            for number in range(699):
+                await near.send(b"%d" % number)
+        await near.send(b"699")
+        far._negotiator.on_socket_lost("it died")
+        assert [int(await far.recv()) for _ in range(700)] == list(range(700))
+        near._channel.lose("it died")
+
+
+async def test_hundreds_connect_at_once_and_come_through_a_flap(start_daemon):
+    daemon = start_daemon(device())
+    async with await rdmad.listen("127.0.0.1", 0, block_size=64) as listener:
+        ends = await asyncio.gather(*(rdmad.connect("127.0.0.1", listener.port, block_size=64) for _ in range(300)))
+        ends += [await listener.accept() for _ in range(300)]
+        await until(lambda: all(map(link_of, ends)))
+        daemon.fault("sim0", "port_down")
+        daemon.fault("sim0", "port_up")
+        await until(lambda: all(link_of(end) and link_of(end).epoch > 1 for end in ends))
+        daemon.fault("sim0", "port_down")
+        await asyncio.gather(*(end.close() for end in ends))
+    assert daemon.is_empty()
+
+
+def test_loops_in_several_threads_share_the_slabs(start_daemon):
+    daemon = start_daemon(device())
+
+    async def talk():
+        async with pair() as (near, far), far.expose(b"exposed") as window:
+            await exchange(near, far, os.urandom(300_000))
+            assert (await near.read(window.token), near.transport) == (b"exposed", "rdma")
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda _: asyncio.run(talk()), range(30)))
+    assert daemon.is_empty()
+
+
+# asyncio itself drops a socket that it has only just accepted.
+@pytest.mark.filterwarnings("ignore:unclosed <socket.*raddr:ResourceWarning")
+@pytest.mark.parametrize("steps", range(12))
+def test_a_loop_that_ends_as_a_connection_starts_does_not_hang(caplog, steps):
+    async def live():
+        async with pair():
+            await asyncio.Event().wait()
+
+    async def end():
+        task = asyncio.create_task(live())
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        assert not task.done()
+
+    asyncio.run(end())
+    gc.collect()
+    assert not [record for record in caplog.records if record.name == "asyncio"]
+
+
+def test_a_loop_that_ends_at_any_step_leaves_nothing_behind(start_daemon):
+    daemon = start_daemon(device())
+
+    async def live(connected):
+        async with pair() as (near, far):
+            connected.set()
+            async with far.expose(b"exposed") as window:
+                await near.read(window.token)
+
+    async def end_after(steps):
+        task = asyncio.create_task(live(connected := asyncio.Event()))
+        await connected.wait()
+        for _ in range(steps):
+            await asyncio.sleep(0.0002)
+        return task.done()
+
+    steps = 0
+    while not asyncio.run(end_after(steps)):
+        assert daemon.is_empty(), (steps, daemon.get("/v1/connections"))
+        assert not any(holder["registered_bytes"] for holder in daemon.get("/v1/holders")["items"])
+        steps += 1
