@@ -28,7 +28,7 @@ def test_a_failed_registration_is_blamed_on_memlock_only_when_the_process_is_at_
     bench = Bench(device())
     for pinned_bytes, reason in ((7 << 20, "memlock"), (0, "no_memory")):
         record = bench.open(1, will_confirm=True)
-        record.holder.facts = Facts(memlock_bytes=8 << 20, pinned_bytes=pinned_bytes)
+        record.holder.facts = Facts(memlock_limit_bytes=8 << 20, pinned_bytes=pinned_bytes)
         bench.refuse(record, errno="ENOMEM", stage="register")
         assert record.cause.reason == reason
 

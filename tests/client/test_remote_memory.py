@@ -118,6 +118,8 @@ async def test_buffers_that_cannot_be_exposed_say_what_to_do():
                 near.expose(tensor)
         with pytest.raises(ValueError, match="not contiguous"):
             near.expose(numpy.zeros(10)[::2])
+        with pytest.raises(TypeError, match="Python objects"):
+            near.expose(numpy.zeros(2, [("OK", "i4"), ("thing", "O")]))
         columns = numpy.asfortranarray(numpy.arange(6).reshape(2, 3))
         async with near.expose(columns) as window:
             assert await _.read(window.token) == columns.tobytes("F")

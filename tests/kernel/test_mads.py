@@ -55,7 +55,9 @@ def test_the_kernel_reports_a_timeout_as_the_reader_expects(address, other_progr
     assert (timed_out, len(header)) == (True, 24)
 
 
-def test_one_subscriber_answers_another(in_guest, daemon, device, address):
+def test_one_subscriber_answers_another(in_guest, daemon, device):
+    # Over IPv4 the kernel matches no answer to its request: it looks for the GID where the IPv4 header lies.
+    address = daemon.get(f"/v1/devices/{device}")["ports"][0]["gids"][0]["address"]
     server = RestQueue(daemon, device=device, mgmt_class=VENDOR_CLASS, methods=[1])
     client = RestQueue(daemon, device=device, mgmt_class=VENDOR_CLASS, methods=[])
     client.send(mad(transaction=5), gid=address, timeout_ms=30_000)

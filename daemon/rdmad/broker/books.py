@@ -9,10 +9,12 @@ from typing import Literal
 from rdmad.broker.events import Events
 from rdmad.broker.records import Holder, Post, Record, Seat, Wants
 from rdmad.devices.placement import Hints
+from rdmad.host.process import Facts
 from rdmad.policy.config import Config
 from rdmad.policy.deadlines import Deadlines
 from rdmad.policy.ledger import HolderAccount, Holding, Ledger
 from rdmad.policy.pool import Slab
+from rdmad.policy.quotas import Identity, Quota
 from rdmad.protocol.errors import Unavailable
 from rdmad.protocol.events import Event
 
@@ -31,6 +33,8 @@ class Books:
     def __init__(self, config: Config, host_bytes: int, clock: Callable[[], float]) -> None:
         self.config = config
         self.clock = clock
+        self.host_bytes = host_bytes
+        self.quotas = [Quota.of(each, host_bytes) for each in config.quota]
         self.holders: dict[str, Holder] = {}
         self.records: dict[str, Record] = {}
         self.posts: dict[str, Post] = {}
@@ -67,7 +71,18 @@ class Books:
                 raise Unavailable(f"there are {MAX_HOLDERS} holders already")
             holder = self.holders[name] = Holder(next(self.serials), name, pid, uid)
             self._holder_of[holder.account] = holder
+            holder.account.set_quotas(self.quotas_of(holder))
         return self.holders[name]
+
+    def quotas_of(self, holder: Holder) -> tuple[Quota, ...]:
+        who = Identity(holder.name if holder.pid is None else None, holder.uid, holder.facts.user, holder.facts.cgroup)
+        return tuple(quota for quota in self.quotas if quota.matches(who))
+
+    def learn(self, holder: Holder, facts: Facts) -> None:
+        """A process may have moved to another cgroup, or dropped its privileges."""
+        holder.facts = facts
+        holder.uid = holder.uid if facts.uid is None else facts.uid
+        holder.account.set_quotas(self.quotas_of(holder))
 
     def remove_holder(self, holder: Holder) -> None:
         """It must have no connections left."""
@@ -85,6 +100,7 @@ class Books:
         record = Record(*self.new_id(), holder, wants, hints, Holding(holder.account), ttl_seconds)
         self.records[record.id] = record
         holder.records[record] = None
+        holder.peak_connections = max(holder.peak_connections, len(holder.records))
         return record
 
     def remove_record(self, record: Record) -> None:
@@ -103,6 +119,7 @@ class Books:
     def seat(self, record: Record, seat: Seat) -> None:
         record.seat = seat
         seat.post.records[record] = None
+        record.holder.peak_locked_bytes = max(record.holder.peak_locked_bytes, record.holder.account.locked_bytes)
         self.set_on_tcp(record, False)
 
     def unseat(self, record: Record) -> None:

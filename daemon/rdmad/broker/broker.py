@@ -28,12 +28,13 @@ MAX_PINS_PER_HOLDER = 65_536
 class Broker:
     def __init__(self, config: Config, host_bytes: int, clock: Callable[[], float]) -> None:
         self.books = Books(config, host_bytes, clock)
-        self.devices = DevicePool(config.devices.no_grants)
-        self._walks = Walks(self.books, self.devices)
-        self.devices.observer = DeviceChanges(self.books, self._walks)
+        self.devices = DevicePool(config)
+        self.on_exit: Callable[[Holder], None] = lambda holder: None
+        self.walks = Walks(self.books, self.devices)
+        self.devices.observer = DeviceChanges(self.books, self.walks)
 
     def _finish(self) -> None:
-        self._walks.admit()
+        self.walks.admit()
         self.books.announce_released_slabs()
 
     def open(
@@ -43,7 +44,7 @@ class Broker:
         wants = wants_of(request, self.books.config.sizing)
         record = self.books.add_record(holder, wants, Hints(route, holder.facts.numa_node), ttl_seconds)
         self.renew(record, ttl_seconds)
-        self._walks.start(record)
+        self.walks.start(record)
         self._finish()
         return record
 
@@ -77,7 +78,7 @@ class Broker:
             self._go_on(record, seat, refusal, final=False)
         else:
             record.seat = seat._replace(inline=inline)
-            self._walks.activate(record, seat)
+            self.walks.activate(record, seat)
         self._finish()
 
     def refuse(self, record: Record, report: RefusalReport) -> None:
@@ -100,7 +101,7 @@ class Broker:
             and (narrower := sizing.with_less_inline(record, seat))
         ):
             self._release_for_walk(record)
-            self._walks.start(record, narrower)
+            self.walks.start(record, narrower)
         else:
             if lost_path:
                 record.cause = None
@@ -141,12 +142,12 @@ class Broker:
         self._release_for_walk(record)
         if final:
             record.cause = None
-        lower = self._walks.step_down(record, seat, refusal)
+        lower = self.walks.step_down(record, seat, refusal)
         if final:
-            self._walks.leave_gate(record, seat.post)
-            self._walks.leave_rdma(record, record.cause or refusal)
+            self.walks.leave_gate(record, seat.post)
+            self.walks.leave_rdma(record, record.cause or refusal)
         else:
-            self._walks.start(record, lower)
+            self.walks.start(record, lower)
 
     def retry(self, record: Record, route: Route | None = None, avoid: tuple[str, ...] = ()) -> None:
         self._require_no_walk(record)
@@ -156,12 +157,12 @@ class Broker:
             before = next((device for device in self.devices.by_id.values() if device.account in accounts), None)
         record.hints = record.hints._replace(route=route or record.hints.route, registered_on=before, avoid=avoid)
         record.keeps_blocks = bool(record.holding.runs)
-        self._walks.give_up_seat(record)
+        self.walks.give_up_seat(record)
         self._release_for_walk(record)
         record.steps = ()
         if not record.on_tcp:
             record.cause = None
-        self._walks.start(record)
+        self.walks.start(record)
         self._finish()
 
     @staticmethod
@@ -175,17 +176,18 @@ class Broker:
 
     def _close(self, record: Record) -> None:
         if record.walk and record.walk.seat:
-            self._walks.leave_gate(record, record.walk.seat.post)
-        self._walks.give_up_seat(record)
+            self.walks.leave_gate(record, record.walk.seat.post)
+        self.walks.give_up_seat(record)
         record.cause = None
         self.books.remove_record(record)
-        self._walks.end_walk(record)
+        self.walks.end_walk(record)
 
     def holder_exited(self, holder: Holder) -> None:
         connections = len(holder.records)
         for record in list(holder.records):
             self._close(record)
         self.books.remove_holder(holder)
+        self.on_exit(holder)
         self.books.events.publish(Event(kind="holder_exited", holder=holder.name, connections=connections))
         self._finish()
 
@@ -211,16 +213,16 @@ class Broker:
                 case ("offer", Record() as record):
                     self._lapse(record)
                 case ("wait", Record() as record):
-                    self._walks.stop_waiting(record)
+                    self.walks.stop_waiting(record)
                 case ("spares", Holder() as holder):
                     self.books.ledger.release_spares(holder.account)
                 case ("rest", post):
                     health.check(self.books, post)
                 case ("admit", post):
-                    self._walks.admit(post)
+                    self.walks.admit(post)
         self._finish()
 
     def _lapse(self, record: Record) -> None:
         self.books.events.publish(Event(kind="offer_lapsed", holder=record.holder.name, connection=record.id))
         seconds = self.books.config.admission.offer_seconds
-        self._walks.evict(record, Refusal(Reason.OFFER_LAPSED, f"the offer was not confirmed within {seconds:g} s"))
+        self.walks.evict(record, Refusal(Reason.OFFER_LAPSED, f"the offer was not confirmed within {seconds:g} s"))

@@ -32,7 +32,8 @@ class Processes:
             return holder
         facts = await asyncio.to_thread(read_facts, peer.pid)
         holder = books.holders.get(holder_name(peer.pid)) or self._watch(peer)
-        holder.facts, self._read_at[holder] = facts, books.clock()
+        books.learn(holder, facts)
+        self._read_at[holder] = books.clock()
         return holder
 
     def _watch(self, peer: Credentials) -> Holder:

@@ -75,6 +75,8 @@ class Holder:
     account: HolderAccount = field(default_factory=HolderAccount)
     records: dict["Record", None] = field(default_factory=dict)
     subscriptions: int = 0
+    peak_connections: int = 0
+    peak_locked_bytes: int = 0
 
     @property
     def holds_something(self) -> bool:

@@ -3,14 +3,20 @@
 import asyncio
 import contextlib
 import math
+import socket
+import time
+from collections import deque
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
 from rdmad.broker.broker import Broker
+from rdmad.broker.census import Census
+from rdmad.broker.cgroup_limits import CgroupLimits
 from rdmad.broker.mads.subscriptions import Subscriptions
 from rdmad.broker.processes import NAME_PREFIX, Processes
 from rdmad.broker.records import Holder
+from rdmad.broker.views import VERSION
 from rdmad.devices.placement import open_ports
 from rdmad.devices.routing import Router
 from rdmad.devices.scanner import Scanner
@@ -20,7 +26,11 @@ from rdmad.host.process import host_memory_bytes
 from rdmad.host.slabs import Reserve
 from rdmad.policy.config import Config
 from rdmad.policy.gids import IpAddress, Route, is_routable
+from rdmad.protocol import usage
 from rdmad.protocol.errors import Invalid
+from rdmad.protocol.events import Event
+
+MAX_RECENT_FALLBACKS = 50
 
 
 class Service:
@@ -34,7 +44,7 @@ class Service:
         self.books.on_deadline = self._wake_by
         self.processes = Processes(self.broker)
         reserve_bytes = min(config.pool.reserve.of(host_bytes), config.pool.limit.of(host_bytes))
-        self.reserve = Reserve(reserve_bytes, huge_pages=config.pool.huge_pages)
+        self.reserve = Reserve(0 if config.monitor_only else reserve_bytes, huge_pages=config.pool.huge_pages)
         self.simulator = Simulator(self.broker.devices, config.simulate.device, host_bytes) if simulate else None
         self.scanner: Scanner | None = None
         if captured_sysfs:
@@ -42,6 +52,11 @@ class Service:
         elif not simulate:
             self.scanner = Scanner(self.broker.devices)
         self.mads = Subscriptions(self.broker, host_bytes, live=not simulate and not captured_sysfs)
+        self.census = Census(self.broker)
+        self.cgroup_limits = CgroupLimits(self.broker)
+        self._recent_fallbacks: deque[usage.Fallback] = deque(maxlen=MAX_RECENT_FALLBACKS)
+        self.books.events.taps.append(self._remember_fallback)
+        self._scanned = self.scanner.scanned_once if self.scanner else self.reserve.filled_once
         self.ready = asyncio.Event()
         self._router = Router()
 
@@ -52,6 +67,7 @@ class Service:
             stack.callback(lambda: self._timer.cancel() if self._timer else None)
             changes.watch_routes(stack, self._router.forget)
             jobs = [*fronts, self.reserve.keep_filled(), self._become_ready()]
+            jobs += [self.census.run(self._scanned), self.cgroup_limits.run(self._scanned)]
             if self.scanner:
                 jobs.append(self.scanner.run())
             async with asyncio.TaskGroup() as group:
@@ -62,9 +78,42 @@ class Service:
 
     async def _become_ready(self) -> None:
         await self.reserve.filled_once.wait()
-        if self.scanner:
-            await self.scanner.scanned_once.wait()
+        await self.cgroup_limits.applied_once.wait()
         self.ready.set()
+
+    def _remember_fallback(self, event: Event) -> None:
+        if event.kind == "fallback":
+            self._recent_fallbacks.appendleft(usage.Fallback(time=time.time(), **dict(event)))
+
+    def status(self) -> usage.Status:
+        books = self.books
+        queues, slabs = books.ledger.queues, books.ledger.slabs
+        return usage.Status(
+            version=VERSION,
+            hostname=socket.gethostname(),
+            monitor_only=books.config.monitor_only,
+            simulated=self.simulator is not None,
+            ready=self.ready.is_set(),
+            devices=len(books.posts),
+            holders=len(self.census.entries()),
+            rdma_connections=sum(len(post.records) for post in books.posts.values()),
+            tcp_connections=books.tcp_connections,
+            queue_memory=usage.Budget(used_bytes=queues.used_bytes, limit_bytes=queues.limit_bytes),
+            pool=usage.Budget(used_bytes=slabs.used_bytes, limit_bytes=slabs.limit_bytes),
+            fallbacks=dict(books.fallbacks),
+            recent_fallbacks=list(self._recent_fallbacks),
+            quotas=[
+                usage.QuotaUse(
+                    subject=quota.settings.subject,
+                    connections=quota.connections,
+                    max_connections=quota.settings.connections,
+                    used_bytes=quota.budget.used_bytes,
+                    limit_bytes=quota.budget.limit_bytes if quota.settings.bytes else None,
+                    error=self.cgroup_limits.errors.get(quota.settings.cgroup or ""),
+                )
+                for quota in books.quotas
+            ],
+        )
 
     def _wake_by(self, due: float) -> None:
         if due < self._timer_due:
@@ -81,8 +130,8 @@ class Service:
                 self._wake_by(due)
 
     def http_holder(self, name: str) -> Holder:
-        if name.startswith(NAME_PREFIX):
-            raise Invalid(f"holder: names that start with {NAME_PREFIX} are for processes", field="holder")
+        if name.startswith((NAME_PREFIX, "kernel:")):
+            raise Invalid(f"holder: names that start with {NAME_PREFIX} or kernel: are reserved", field="holder")
         return self.books.holder(name)
 
     async def route_to(self, peer: IpAddress | None) -> Route | None:

@@ -36,7 +36,7 @@ def with_less_inline(record: Record, seat: Seat) -> Seat | None:
 def _plan(books: Books, record: Record, ask: Ask) -> Plan | Refusal:
     ledger = books.ledger
     found = ledger.check(record.holding, ask)
-    if isinstance(found, Refusal) and found.reason in (Reason.MEMLOCK, Reason.POOL_BUDGET):
+    if isinstance(found, Refusal) and found.reason in (Reason.MEMLOCK, Reason.QUOTA_BYTES, Reason.POOL_BUDGET):
         # Slabs that are kept only in case must not cost anybody a rung.
         holders = list(ledger.holders_with_spares) if found.reason == Reason.POOL_BUDGET else [record.holder.account]
         for holder in holders:
@@ -45,8 +45,8 @@ def _plan(books: Books, record: Record, ask: Ask) -> Plan | Refusal:
     return found
 
 
-def take_rung(books: Books, record: Record, seat: Seat) -> Seat | Refusal:
-    """Enters the rung in the books, and returns it with the inline size that it got. A refusal takes nothing."""
+def try_rung(books: Books, record: Record, seat: Seat, *, take: bool) -> Seat | Refusal:
+    """Returns the rung with the inline size that it gets. With `take`, one that fits is entered in the books."""
     wants, device, rung = record.wants, seat.post.device, seat.rung
     if seat.inline < wants.min_inline:
         return Refusal(
@@ -55,7 +55,7 @@ def take_rung(books: Books, record: Record, seat: Seat) -> Seat | Refusal:
     caps = caps_of(record, seat)
     if refusal := device.refusal_of_size(caps):
         narrower = with_less_inline(record, seat)
-        return take_rung(books, record, narrower) if narrower else refusal
+        return try_rung(books, record, narrower, take=take) if narrower else refusal
     blocks = rung.send_wr + rung.recv_wr
     ask = Ask(
         device.account,
@@ -65,16 +65,17 @@ def take_rung(books: Books, record: Record, seat: Seat) -> Seat | Refusal:
         is_last_rung(books, rung),
         memlock_of(record.holder, device),
     )
-    plan = _plan(books, record, ask)
+    plan = _plan(books, record, ask) if take else books.ledger.check(record.holding, ask)
     if isinstance(plan, Refusal):
         return plan
     try:
         device.rehearse(caps, ask.price, 0 if wants.pooled else max(rung) * wants.block_size)
     except CallFailed as failure:
         if failure.errno == errno.EINVAL and (narrower := with_less_inline(record, seat)):
-            return take_rung(books, record, narrower)
+            return try_rung(books, record, narrower, take=take)
         return classify(failure.errno or errno.EIO, failure.strerror or "")
-    if wants.pooled and not record.holding.runs:
-        record.blocks_rung = rung
-    books.ledger.take(record.holding, ask, plan)
+    if take:
+        if wants.pooled and not record.holding.runs:
+            record.blocks_rung = rung
+        books.ledger.take(record.holding, ask, plan)
     return seat

@@ -7,10 +7,9 @@ from importlib.metadata import version
 from typing import Protocol, TypeVar
 
 from rdmad.broker.broker import Broker
-from rdmad.broker.records import Holder, Post, Record
+from rdmad.broker.records import Post, Record
 from rdmad.host.slabs import Reserve
 from rdmad.policy.ladder import Rung
-from rdmad.policy.ledger import Budget
 from rdmad.protocol import devices, usage
 from rdmad.protocol.base import MAX_PAGE_ITEMS, PageQuery
 from rdmad.protocol.connections import SLAB_BYTES, Attempt, Grant
@@ -20,7 +19,8 @@ VERSION = version("rdmad")
 
 
 class Numbered(Protocol):
-    serial: int
+    @property
+    def serial(self) -> int: ...
 
 
 RowT = TypeVar("RowT", bound=Numbered)
@@ -121,6 +121,8 @@ def device(broker: Broker, post: Post) -> devices.Device:
         unusable_because=why,
         max_qp=found.limits.max_qp,
         max_mr=found.limits.max_mr,
+        qps=found.account.qps + found.account.unmanaged_qps,
+        mrs=found.account.mrs + found.account.unmanaged_mrs,
         max_send_wr=found.probed.max_send_wr,
         max_recv_wr=found.probed.max_recv_wr,
         max_inline=found.probed.max_inline,
@@ -131,24 +133,6 @@ def device(broker: Broker, post: Post) -> devices.Device:
         queue_bytes=found.account.queue_bytes,
         registrations=found.account.mrs,
         ports=list(found.ports.values()),
-    )
-
-
-def holder(found: Holder) -> usage.Holder:
-    account = found.account
-    return usage.Holder(
-        name=found.name,
-        kind="http" if found.pid is None else "process",
-        pid=found.pid,
-        uid=found.uid,
-        command=found.facts.command,
-        connections=len(found.records),
-        queue_bytes=account.queue_bytes,
-        used_bytes=account.pool.used_bytes,
-        slabs=len(account.pool.slabs),
-        registered_bytes=account.pinned_bytes,
-        locked_bytes=account.locked_bytes,
-        memlock_limit_bytes=found.facts.memlock_bytes,
     )
 
 
@@ -172,24 +156,4 @@ def pool(broker: Broker, reserve: Reserve, holders: int = MAX_PAGE_ITEMS) -> usa
             usage.PoolUse(holder=each.name, used_bytes=each.account.pool.used_bytes, slabs=len(each.account.pool.slabs))
             for each in largest
         ],
-    )
-
-
-def _budget(budget: Budget) -> usage.Budget:
-    return usage.Budget(used_bytes=budget.used_bytes, limit_bytes=budget.limit_bytes)
-
-
-def status(broker: Broker, *, simulated: bool, ready: bool) -> usage.Status:
-    books = broker.books
-    return usage.Status(
-        version=VERSION,
-        simulated=simulated,
-        ready=ready,
-        devices=len(books.posts),
-        holders=sum(each.holds_something for each in books.holders.values()),
-        rdma_connections=sum(len(post.records) for post in books.posts.values()),
-        tcp_connections=books.tcp_connections,
-        queue_memory=_budget(books.ledger.queues),
-        pool=_budget(books.ledger.slabs),
-        fallbacks=dict(books.fallbacks),
     )

@@ -3,7 +3,7 @@
 from rdmad.broker import health
 from rdmad.broker.books import Books
 from rdmad.broker.records import Post, Record, Seat, Step, Walk
-from rdmad.broker.sizing import take_rung
+from rdmad.broker.sizing import try_rung
 from rdmad.devices.placement import best_port, is_up, open_ports
 from rdmad.devices.pool import DevicePool
 from rdmad.policy.gids import choose_gid
@@ -22,6 +22,17 @@ def _first_rung(record: Record) -> Rung:
     return record.blocks_rung or record.wants.rung
 
 
+def note_refusal(record: Record, seat: Seat, refusal: Refusal) -> Seat | None:
+    """Returns the next rung on the same port, if the ladder goes on."""
+    device = seat.post.device
+    record.steps += (Step(device.name, seat.port, seat.rung, refusal.reason),)
+    if not record.cause or record.steps[0].device == device.name:
+        record.cause = Refusal(refusal.reason, f"{seat.rung} on {device.name}: {refusal.detail}")
+    if refusal.reason in HALVING_REASONS and (lower := seat.rung.halved(record.wants.floor)):
+        return seat._replace(rung=lower, inline=min(record.wants.inline, device.probed.max_inline))
+    return None
+
+
 class Walks:
     def __init__(self, books: Books, devices: DevicePool) -> None:
         self._books = books
@@ -34,7 +45,7 @@ class Walks:
         self.advance(record, record.walk)
 
     def advance(self, record: Record, walk: Walk) -> None:
-        while seat := walk.seat or self._next_seat(record):
+        while seat := walk.seat or self.next_seat(record):
             walk.seat = seat
             outcome = self._why_closed(seat)
             if not outcome and record.wants.will_confirm and not seat.post.gate.enter(record):
@@ -43,12 +54,12 @@ class Walks:
                     self._books.set_deadline(("wait", record), patience)
                     return
                 outcome = Refusal(Reason.BUSY, f"all {seat.post.gate.slots} setup slots stayed taken")
-            result = outcome or take_rung(self._books, record, seat)
+            result = outcome or try_rung(self._books, record, seat, take=True)
             if isinstance(result, Seat):
                 self._grant(record, result)
                 return
             walk.seat = self.step_down(record, seat, result)
-        self.leave_rdma(record, record.cause if record.steps and record.cause else self._why_no_port(record))
+        self.leave_rdma(record, record.cause if record.steps and record.cause else self.why_no_port(record))
 
     def _wanted_posts(self, record: Record) -> list[Post]:
         return [
@@ -57,7 +68,7 @@ class Walks:
             if record.wants.device in (None, post.device.name) and not self._devices.why_unusable(post.device)
         ]
 
-    def _next_seat(self, record: Record) -> Seat | None:
+    def next_seat(self, record: Record) -> Seat | None:
         candidates = open_ports(post.device for post in self._wanted_posts(record) if not post.rests)
         other_ports = len(candidates) - 1
         if record.steps:
@@ -85,7 +96,7 @@ class Walks:
             return Refusal(Reason.DEVICE_RESTING, "the device keeps failing, and is being rested")
         return None
 
-    def _why_no_port(self, record: Record) -> Refusal:
+    def why_no_port(self, record: Record) -> Refusal:
         if posts := self._wanted_posts(record):
             post = next((post for post in posts if post.rests), posts[0])
             reason = Reason.DEVICE_RESTING if post.rests else Reason.PORT_DOWN
@@ -99,15 +110,10 @@ class Walks:
         return Refusal(Reason.NO_DEVICE, f"there is no device {name}" if name else "the host has no RDMA device")
 
     def step_down(self, record: Record, seat: Seat, refusal: Refusal) -> Seat | None:
-        """Notes a refused rung. Returns the next one on the same port, if the ladder goes on."""
-        device = seat.post.device
-        record.steps += (Step(device.name, seat.port, seat.rung, refusal.reason),)
-        if not record.cause or record.steps[0].device == device.name:
-            record.cause = Refusal(refusal.reason, f"{seat.rung} on {device.name}: {refusal.detail}")
-        if device.id in self._books.posts:
-            self._books.sizing_steps[device.name, refusal.reason] += 1
-        if refusal.reason in HALVING_REASONS and (lower := seat.rung.halved(record.wants.floor)):
-            return seat._replace(rung=lower, inline=min(record.wants.inline, device.probed.max_inline))
+        if seat.post.device.id in self._books.posts:
+            self._books.sizing_steps[seat.post.device.name, refusal.reason] += 1
+        if lower := note_refusal(record, seat, refusal):
+            return lower
         if refusal.reason == Reason.DEVICE_ERROR:
             health.note_failure(self._books, seat.post)
         self.leave_gate(record, seat.post)

@@ -18,7 +18,11 @@ def budget_text(budget: Row) -> str:
 def status_table(found: Row) -> Table:
     fallbacks = ", ".join(f"{reason} {count}" for reason, count in found["fallbacks"].items())
     rows = [
-        ("rdmad", f"{found['version']}, {'ready' if found['ready'] else 'starting'}"),
+        (
+            "rdmad",
+            f"{found['version']}, {'ready' if found['ready'] else 'starting'}"
+            + ", monitor only" * found["monitor_only"],
+        ),
         ("devices", f"{found['devices']}{' (simulated)' if found['simulated'] else ''}"),
         ("holders", found["holders"]),
         ("connections", f"{found['rdma_connections']} on RDMA, {found['tcp_connections']} on TCP"),
@@ -26,6 +30,10 @@ def status_table(found: Row) -> Table:
         ("pool", budget_text(found["pool"])),
         ("fallbacks", fallbacks or "none"),
     ]
+    for quota in found["quotas"]:
+        of_count = "" if quota["max_connections"] is None else f" of {quota['max_connections']}"
+        size = size_text(quota["used_bytes"]) if quota["limit_bytes"] is None else budget_text(quota)
+        rows.append(("quota", f"{quota['subject']}: {quota['connections']}{of_count} connections, {size}"))
     return table(("", ""), rows)
 
 
@@ -48,11 +56,12 @@ def devices_table(found: list[Row]) -> Table:
             f"{device['max_send_wr']}/{device['max_recv_wr']}" if device["max_send_wr"] else None,
             device["max_inline"] if device["max_send_wr"] else None,
             device["connections"],
+            f"{device['qps']}/{device['max_qp']}" if device["max_qp"] else None,
         )
         for device in found
         for port in device["ports"] or [{}]
     ]
-    return table(("PORT", "DRIVER", "STATE", "LINK", "DEEPEST", "INLINE", "CONNS"), rows)
+    return table(("PORT", "DRIVER", "STATE", "LINK", "DEEPEST", "INLINE", "CONNS", "QPS"), rows)
 
 
 @click.command()
@@ -106,26 +115,6 @@ async def connections(as_json: bool, **filters: str | None) -> None:
     ]
     headings = ("ID", "HOLDER", "STATE", "OVER", "DEVICE", "DEPTHS", "REASON")
     show(table(headings, rows) if rows else "No connections.", *_rest_note(page))
-
-
-def holders_table(found: list[Row]) -> Table:
-    sizes = ("queue_bytes", "used_bytes", "registered_bytes")
-    rows = [
-        (each["name"], each["command"], each["connections"], *(size_text(each[key]) for key in sizes)) for each in found
-    ]
-    return table(("HOLDER", "COMMAND", "CONNS", "QUEUES", "POOL", "REGISTERED"), rows)
-
-
-@click.command()
-@json_option
-@run_async
-async def holders(as_json: bool) -> None:
-    """Show who holds what."""
-    page = await list_all("ListHolders", None if as_json else ROWS_FOR_PEOPLE)
-    if as_json:
-        print_json(page)
-    else:
-        show(holders_table(page["items"]) if page["items"] else "Nobody holds anything.", *_rest_note(page))
 
 
 @click.command()

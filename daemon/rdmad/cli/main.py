@@ -4,10 +4,12 @@ import os
 
 import click
 
-from rdmad.cli import echo, inventory, mad, sim
+from rdmad.cli import echo, holders, inventory, mad, sim
+from rdmad.cli.doctor.command import doctor
 
 EXAMPLES = """\b
 Examples:
+  rdmactl doctor                          why does my job get "Cannot allocate memory"?
   rdmactl connections --transport tcp     which connections fell back, and why
   rdmactl serve 0.0.0.0:7000              on one host, and on another:
   rdmactl ping HOST:7000 --size 65536
@@ -22,7 +24,10 @@ Examples:
         inventory.status,
         inventory.devices,
         inventory.connections,
-        inventory.holders,
+        holders.holders,
+        holders.top,
+        holders.explain,
+        doctor,
         inventory.pool,
         inventory.events,
         echo.serve,

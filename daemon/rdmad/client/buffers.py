@@ -4,6 +4,7 @@ import functools
 import mmap
 import os
 import pickle
+import re
 from typing import Any
 
 from rdmad.protocol.connections import SLAB_BYTES
@@ -31,7 +32,7 @@ def flat_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:
         raise TypeError(f"a bytes-like object is needed, not {type(buffer).__name__}") from None
     if not view.contiguous:
         raise ValueError("the buffer is not contiguous; copy it first, as numpy.ascontiguousarray does")
-    if view.format == "O":
+    if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):  # Between colons are the names of fields.
         raise TypeError("the buffer holds Python objects, which mean nothing to another process")
     if writable and view.readonly:
         raise TypeError("the buffer is read-only")

@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from rdmad.devices.probe import Probed
 from rdmad.policy.device_account import DeviceAccount
@@ -65,6 +66,10 @@ class Device(ABC):
     def _price(self, caps: Caps, unpooled_bytes: int) -> Price:
         queue_bytes = self.profile.queue_bytes(caps)
         return Price(caps.send_wr + caps.recv_wr, queue_bytes, self.profile.queues_are_locked, unpooled_bytes)
+
+    def left_as_it_was(self) -> AbstractContextManager[None]:
+        """Rehearsals inside this use up nothing."""
+        return nullcontext()
 
     @abstractmethod
     def rehearse(self, caps: Caps, price: Price, contiguous_bytes: int) -> None:

@@ -1,10 +1,10 @@
 """The host's devices, and word of each change to them."""
 
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Protocol
 
 from rdmad.devices.device import Device
+from rdmad.policy.config import Config
 from rdmad.protocol.devices import Port
 
 
@@ -19,22 +19,32 @@ class Observer(Protocol):
 class DevicePool:
     observer: Observer
 
-    def __init__(self, no_grants: Iterable[str] = ()) -> None:
+    def __init__(self, config: Config) -> None:
         self.by_id: dict[str, Device] = {}
-        self.no_grants = list(no_grants)
+        self.config = config
 
     def named(self, name: str) -> Device | None:
         return next((device for device in self.by_id.values() if device.name == name), None)
 
-    def is_kept_out(self, device: Device) -> bool:
-        return any(fnmatchcase(device.name, pattern) or device.guid == pattern for pattern in self.no_grants)
+    def is_wanted(self, name: str) -> bool:
+        """A device that is not wanted is never read."""
+        return not any(fnmatchcase(name, pattern) for pattern in self.config.devices.exclude)
+
+    def why_kept_out(self, device: Device) -> str | None:
+        if self.config.monitor_only:
+            return "the daemon is set to monitor only"
+        for pattern in self.config.devices.no_grants:
+            if fnmatchcase(device.name, pattern) or device.guid == pattern:
+                return "the config keeps it out of grants"
+        return None
 
     def why_unusable(self, device: Device) -> str | None:
-        return "the config keeps it out of grants" if self.is_kept_out(device) else device.unusable_because
+        return self.why_kept_out(device) or device.unusable_because
 
     def add(self, device: Device) -> None:
-        self.by_id[device.id] = device
-        self.observer.device_added(device)
+        if self.is_wanted(device.name):
+            self.by_id[device.id] = device
+            self.observer.device_added(device)
 
     def remove(self, device: Device) -> None:
         """A removal may be announced more than once."""

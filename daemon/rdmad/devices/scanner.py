@@ -52,6 +52,7 @@ class Scanner:
     ) -> None:
         """With no `list_links`, `root` is a captured tree."""
         self.scanned_once = asyncio.Event()
+        self.failure: str | None = None
         self._pool = pool
         self._root = root
         self._list_links = list_links
@@ -86,8 +87,11 @@ class Scanner:
         if changed or self._polls % LIST_EVERY_POLLS == 0:
             try:
                 self._reconcile(await asyncio.wrap_future(self._threads.submit(self._find_devices)))
+                self.failure = None
             except OSError as error:
-                log.warning("cannot list the RDMA devices: %s", error)
+                if str(error) != self.failure:
+                    log.warning("cannot list the RDMA devices: %s", error)
+                self.failure = str(error)
         for watched in list(self._watched.values()):
             watched.needs_reading |= changed or self._polls % READ_ALL_EVERY_POLLS == 0
             if not watched.look:
@@ -97,11 +101,12 @@ class Scanner:
         def identity(name: str) -> sysfs.Identity:
             return sysfs.read_identity(sysfs.device_folder(self._root, name))
 
-        names = sysfs.device_names(self._root)
+        names = sysfs.device_names(self._root, self._pool.is_wanted)
         # With no device there is nothing to ask, and asking would make the kernel try to load ib_core.
         if not self._list_links or not names:
             return {name: (name, identity(name), None) for name in names}
-        return {link.kernel_index: (link.name, identity(link.name), link) for link in self._list_links()}
+        links = [link for link in self._list_links() if self._pool.is_wanted(link.name)]
+        return {link.kernel_index: (link.name, identity(link.name), link) for link in links}
 
     def _reconcile(self, found: dict[int | str, Found]) -> None:
         for key in self._watched.keys() - found.keys():
@@ -122,7 +127,7 @@ class Scanner:
         wants_probe = (
             device.unusable_because is not None
             and not device.never_usable_because
-            and not self._pool.is_kept_out(device)
+            and not self._pool.why_kept_out(device)
             and self._polls >= watched.probe_at_poll
         )
         look = partial(device.look, thoroughly=watched.needs_reading or wants_probe, wants_probe=wants_probe)

@@ -1,10 +1,11 @@
 """Simulated devices, and the faults that they take."""
 
+import contextlib
 import dataclasses
 import errno
 import secrets
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from ipaddress import IPv6Address
 
 from rdmad.devices.device import CallFailed, Device
@@ -81,6 +82,12 @@ class SimulatedDevice(Device):
                 )
             )
         return ports
+
+    @contextlib.contextmanager
+    def left_as_it_was(self) -> Iterator[None]:
+        failures_left = self.failures_left
+        yield
+        self.failures_left = failures_left
 
     def _meet_injected_failure(self) -> None:
         if self.failures_left:

@@ -1,6 +1,7 @@
 """Who is on the other end of a socket, and what procfs says of a process."""
 
 import os
+import pwd
 import re
 import socket
 import struct
@@ -22,9 +23,33 @@ class Credentials(NamedTuple):
 
 class Facts(NamedTuple):
     command: str | None = None
-    memlock_bytes: int | None = None  # None: no limit binds it, or none can be read.
+    memlock_limit_bytes: int | None = None  # None: it is unlimited, or cannot be read.
+    memlock_exempt: bool = False
     pinned_bytes: int = 0
     numa_node: int | None = None
+    uid: int | None = None
+    user: str | None = None
+    cgroup: str | None = None
+    started: int | None = None  # None if there is no such process.
+
+    @property
+    def memlock_bytes(self) -> int | None:
+        """The limit that binds it."""
+        return None if self.memlock_exempt else self.memlock_limit_bytes
+
+
+def start_time(pid: int) -> int | None:
+    """In ticks since boot. With the pid it names a process for good, since pids are used again."""
+    fields = (sysfs.read(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
+    # A leader that has exited is a zombie even while its other threads run.
+    return int(fields[19]) if fields and not (fields[0] in "ZX" and int(fields[17]) <= 1) else None
+
+
+def _user_name(uid: int) -> str | None:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return None
 
 
 def peer_credentials(sock: socket.socket) -> Credentials:
@@ -53,9 +78,16 @@ def read_facts(pid: int) -> Facts:
     first_namespace = (sysfs.read(f"/proc/{pid}/uid_map") or "0 0 4294967295").split() == ["0", "0", "4294967295"]
     exempt = first_namespace and int(status.get("CapEff", "0"), 16) & _CAP_IPC_LOCK
     cpus = status.get("Cpus_allowed", "").replace(",", "")
+    uid = int(status["Uid"].split()[1]) if "Uid" in status else None
+    cgroup = re.search(r"^0::(.*)$", sysfs.read(f"/proc/{pid}/cgroup") or "", re.MULTILINE)
     return Facts(
         command=sysfs.read(f"/proc/{pid}/comm"),
-        memlock_bytes=int(limit[1]) if limit and not exempt else None,
+        memlock_limit_bytes=int(limit[1]) if limit else None,
+        memlock_exempt=bool(exempt),
+        uid=uid,
+        user=None if uid is None else _user_name(uid),
+        cgroup=cgroup[1] if cgroup else None,
+        started=start_time(pid),
         pinned_bytes=int(status.get("VmPin", "0").split()[0]) * 1024,
         numa_node=_numa_node(int(cpus, 16)) if cpus else None,
     )

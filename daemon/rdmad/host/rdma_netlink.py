@@ -1,6 +1,9 @@
 """RDMA netlink, which pyroute2 has no module for. The kernel answers under its own locks, so this runs in a thread."""
 
 import asyncio
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST, nla, nlmsg
@@ -13,6 +16,8 @@ ANSWER_SECONDS = 30
 
 _NLDEV = 5 << 10
 GET, RES_GET, GET_CHARDEV = _NLDEV + 1, _NLDEV + 9, _NLDEV + 15
+# The command that lists each kind of object, and the numbers of its table and its entries
+_KINDS = {"qp": (10, 19, 20), "cq": (12, 35, 36), "mr": (13, 40, 41), "pd": (14, 46, 47), "ctx": (22, 86, 87)}
 
 # enum rdma_driver_id, in order
 DRIVERS = (
@@ -29,7 +34,15 @@ class _Message(nlmsg):  # type: ignore[misc]
         (67, "DEV_PROTOCOL", "asciiz"),
         (69, "CHARDEV_TYPE", "asciiz"),
         (73, "UVERBS_DRIVER_ID", "uint32"),
+        *((table, f"TABLE_{kind}", "table") for kind, (_, table, _) in _KINDS.items()),
     )
+
+    class table(nla):  # type: ignore[misc]
+        nla_map = tuple((entry, f"ENTRY_{kind}", "entry") for kind, (_, _, entry) in _KINDS.items())
+
+        # An administrator's dump has each region's keys too. They are never decoded.
+        class entry(nla):  # type: ignore[misc]
+            nla_map = ((28, "PID", "uint32"), (29, "KERN_NAME", "asciiz"), (45, "MRLEN", "uint64"))
 
     class summary(nla):  # type: ignore[misc]
         nla_map = ((16, "ENTRY", "entry"),)
@@ -39,7 +52,7 @@ class _Message(nlmsg):  # type: ignore[misc]
 
 
 class _Marshal(Marshal):  # type: ignore[misc]
-    msg_map = dict.fromkeys((GET, RES_GET, GET_CHARDEV), _Message)
+    msg_map = dict.fromkeys((GET, RES_GET, GET_CHARDEV, *(_NLDEV + kind[0] for kind in _KINDS.values())), _Message)
 
 
 class _Socket(AsyncNetlinkSocket):  # type: ignore[misc]
@@ -71,29 +84,58 @@ async def _driver(sock: Any, index: int) -> str | None:
     return DRIVERS[number] if number and number < len(DRIVERS) else None
 
 
-async def _list_links() -> list[Link]:
+@contextlib.asynccontextmanager
+async def _talk() -> AsyncIterator[Any]:
     sock = _Socket(family=NETLINK_RDMA)
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
-            devices = await _ask(sock, GET, NLM_F_DUMP)
-            objects = {
-                reply.get("DEV_INDEX"): {
-                    entry.get("NAME"): entry.get("CURRENT") for entry in reply.get("RES_SUMMARY").get_attrs("ENTRY")
-                }
-                for reply in await _ask(sock, RES_GET, NLM_F_DUMP)
-            }
-            links = []
-            for device in devices:
-                index, protocol = device.get("DEV_INDEX"), device.get("DEV_PROTOCOL") or "unknown"
-                links.append(
-                    Link(index, device.get("DEV_NAME"), protocol, await _driver(sock, index), objects.get(index, {}))
-                )
-            return links
+            yield sock
     except NetlinkError as error:
         raise OSError(error.code, f"RDMA netlink: {error}") from error
     finally:
         sock.close()
 
 
+async def _list_links() -> list[Link]:
+    async with _talk() as sock:
+        devices = await _ask(sock, GET, NLM_F_DUMP)
+        objects = {
+            reply.get("DEV_INDEX"): {
+                entry.get("NAME"): entry.get("CURRENT") for entry in reply.get("RES_SUMMARY").get_attrs("ENTRY")
+            }
+            for reply in await _ask(sock, RES_GET, NLM_F_DUMP)
+        }
+        links = []
+        for device in devices:
+            index, protocol = device.get("DEV_INDEX"), device.get("DEV_PROTOCOL") or "unknown"
+            links.append(
+                Link(index, device.get("DEV_NAME"), protocol, await _driver(sock, index), objects.get(index, {}))
+            )
+        return links
+
+
 def list_links() -> list[Link]:
     return asyncio.run(_list_links())
+
+
+Owner = int | str  # a pid, or the name of a kernel module
+Owned = dict[Owner, dict[int, Counter[str]]]  # by device, then by kind of object; and "mr_bytes"
+
+
+async def _list_owned(indexes: list[int]) -> Owned:
+    owned: Owned = defaultdict(lambda: defaultdict(Counter))
+    async with _talk() as sock:
+        for index in indexes:
+            for kind, (command, _, _) in _KINDS.items():
+                # The device may have just gone, and older kernels do not list contexts.
+                with contextlib.suppress(NetlinkError):
+                    for reply in await _ask(sock, _NLDEV + command, NLM_F_DUMP, DEV_INDEX=index):
+                        for table in reply.get_attrs(f"TABLE_{kind}"):
+                            for entry in table.get_attrs(f"ENTRY_{kind}"):
+                                if owner := entry.get("PID") or entry.get("KERN_NAME"):
+                                    owned[owner][index].update({kind: 1, "mr_bytes": entry.get("MRLEN") or 0})
+    return dict(owned)
+
+
+def list_owned(indexes: list[int]) -> Owned:
+    return asyncio.run(_list_owned(indexes))

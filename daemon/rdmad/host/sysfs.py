@@ -5,12 +5,14 @@ A read may wait on firmware, so none of this runs on the event loop.
 
 import os
 import re
+from collections.abc import Callable
 from ipaddress import IPv6Address
 from pathlib import Path
 from typing import NamedTuple
 
 from rdmad.protocol.devices import Gid, GidType, Port
 
+MAX_FILE_BYTES = 16 << 10
 PORT_STATES = ("nop", "down", "init", "armed", "active", "active_defer")
 _UNUSED_GIDS = {IPv6Address("::"), IPv6Address("fe80::")}
 _DRIVER_OF_MODULE = {
@@ -33,7 +35,7 @@ def read(path: str | Path) -> str | None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return os.read(descriptor, 4096).decode(errors="replace").strip()
+            return os.read(descriptor, MAX_FILE_BYTES).decode(errors="replace").strip()
         finally:
             os.close(descriptor)
     except OSError:
@@ -46,7 +48,7 @@ def read_number(path: str | Path) -> int | None:
     return int(match[0], 16 if "x" in match[0] else 10) if match else None
 
 
-def names_in(folder: str | Path) -> list[str]:
+def names_in(folder: str | Path | int) -> list[str]:
     try:
         return sorted(os.listdir(folder))  # noqa: PTH208 - a Path for each entry costs more than reading it
     except OSError:
@@ -61,8 +63,10 @@ def device_folder(root: Path, name: str) -> Path:
     return root / "class/infiniband" / name
 
 
-def device_names(root: Path) -> list[str]:
-    return [name for name in names_in(root / "class/infiniband") if device_folder(root, name).is_dir()]
+def device_names(root: Path, is_wanted: Callable[[str], bool]) -> list[str]:
+    return [
+        name for name in names_in(root / "class/infiniband") if is_wanted(name) and device_folder(root, name).is_dir()
+    ]
 
 
 def read_identity(folder: Path) -> Identity:
@@ -75,8 +79,8 @@ def read_identity(folder: Path) -> Identity:
     )
 
 
-def _read_state(port_folder: Path) -> str:
-    text = (read(port_folder / "state") or "").lower()
+def read_state(port_folder: str | Path) -> str:
+    text = (read(f"{port_folder}/state") or "").lower()
     number = text.partition(":")[0]
     if number.isdecimal() and int(number) < len(PORT_STATES):
         return PORT_STATES[int(number)]
@@ -84,7 +88,7 @@ def _read_state(port_folder: Path) -> str:
 
 
 def read_port_states(folder: Path) -> dict[int, str]:
-    return {number: _read_state(folder / f"ports/{number}") for number in _numbers_in(folder / "ports")}
+    return {number: read_state(folder / f"ports/{number}") for number in _numbers_in(folder / "ports")}
 
 
 def read_rate_gbps(port_folder: str | Path) -> float | None:

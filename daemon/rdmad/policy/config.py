@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, PlainValidator, field_validator
+from pydantic import AfterValidator, Field, PlainValidator, field_validator, model_validator
 
 from rdmad.protocol.base import Flag, Id, Input
 from rdmad.protocol.connections import Depth, ServiceLevel, TrafficClass
@@ -51,7 +51,7 @@ def _check_address(text: str) -> str:
 
 SizeSetting = Annotated[Size, PlainValidator(Size.parse)]
 Address = Annotated[str, AfterValidator(_check_address)]
-Count = Annotated[int, Field(strict=True, ge=0, le=1 << 31)]
+Count = Annotated[int, Field(strict=True, ge=0, lt=1 << 31)]
 Seconds = Annotated[float, Field(strict=True, gt=0, le=3600)]
 
 
@@ -86,6 +86,49 @@ class Admission(Input):
 
 class Devices(Input):
     no_grants: list[Id] = []
+    exclude: list[Id] = []
+
+
+class Metrics(Input):
+    port_prefix: str = Field("rdmad_infiniband_", pattern=r"^[a-z][a-z0-9_]{0,62}_$")
+
+
+class Doctor(Input):
+    expect_ports: Count | None = None
+    expect_rate_gbps: float | None = Field(None, strict=True, gt=0)
+    ignore: list[str] = []
+
+
+def _check_cgroup(path: str) -> str:
+    parts = [part for part in path.removeprefix("/sys/fs/cgroup").split("/") if part]
+    if not parts or {".", ".."} & set(parts) or not path.isprintable():
+        raise ValueError('should be the path of a cgroup below the root, such as "/gpu.slice"')
+    return "/" + "/".join(parts)
+
+
+class Quota(Input):
+    user: Id | Count | None = None
+    cgroup: Annotated[str, AfterValidator(_check_cgroup)] | None = None
+    holder: Id | None = None
+    connections: Count | None = None
+    bytes: SizeSetting | None = None
+    hca_handle: Count | None = None
+    hca_object: Count | None = None
+
+    @property
+    def subject(self) -> str:
+        ((kind, name),) = self.model_dump(include={"user", "cgroup", "holder"}, exclude_none=True).items()
+        return f"{kind} {name}"
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if [self.user, self.cgroup, self.holder].count(None) != 2:
+            raise ValueError("should have exactly one of user, cgroup and holder")
+        if not self.cgroup and (self.hca_handle, self.hca_object) != (None, None):
+            raise ValueError("hca_handle and hca_object are only for a cgroup")
+        if all(limit is None for limit in (self.connections, self.bytes, self.hca_handle, self.hca_object)):
+            raise ValueError("should have at least one of connections, bytes, hca_handle and hca_object")
+        return self
 
 
 class Umad(Input):
@@ -129,10 +172,14 @@ class Simulate(Input):
 
 
 class Config(Input):
+    monitor_only: Flag = False
     http: Http = Field(default_factory=Http)
     sizing: Sizing = Field(default_factory=Sizing)
     pool: Pool = Field(default_factory=Pool)
     admission: Admission = Field(default_factory=Admission)
     devices: Devices = Field(default_factory=Devices)
     umad: Umad = Field(default_factory=Umad)
+    metrics: Metrics = Field(default_factory=Metrics)
+    doctor: Doctor = Field(default_factory=Doctor)
+    quota: list[Quota] = Field([], max_length=4096)
     simulate: Simulate = Field(default_factory=Simulate)

@@ -7,32 +7,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rdmad.policy.budget import Budget
 from rdmad.policy.device_account import DeviceAccount
 from rdmad.policy.pool import HolderPool, Plan, Run, Slab
+from rdmad.policy.quotas import Quota
 from rdmad.protocol.connections import SLAB_BYTES
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.protocol.text import size_text
 
 # Empty slabs that a holder keeps for a while, so that closing and opening again registers nothing.
 MAX_SPARE_SLABS = 2
-# The share of a byte budget that any rung may use. The rest is for last rungs, so that late comers still get RDMA.
-OPEN_SHARE = 0.75
-
-
-@dataclass(slots=True)
-class Budget:
-    name: str
-    reason: Reason
-    limit_bytes: int
-    used_bytes: int = 0
-
-    def refusal(self, more_bytes: int, *, last_rung: bool) -> Refusal | None:
-        total = self.used_bytes + more_bytes
-        if more_bytes <= 0 or total <= self.limit_bytes * (1 if last_rung else OPEN_SHARE):
-            return None
-        kept = "; its last quarter is kept for the smallest rungs" if total <= self.limit_bytes else ""
-        use = f"{size_text(self.used_bytes)} of {size_text(self.limit_bytes)}"
-        return Refusal(self.reason, f"needs {size_text(more_bytes)} of {self.name}, which is at {use}{kept}")
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +27,29 @@ class HolderAccount:
     locked_bytes: int = 0
     pinned_bytes: int = 0
     pins: dict[str, tuple[DeviceAccount, int]] = field(default_factory=dict)
+    quotas: tuple[Quota, ...] = ()
+    qps: int = 0
+    charged_bytes: int = 0  # What quotas count: queues, whole slabs, and the holder's own registered memory.
+
+    def charge(self, qps: int, size_bytes: int) -> None:
+        self.qps += qps
+        self.charged_bytes += size_bytes
+        for quota in self.quotas:
+            quota.connections += qps
+            quota.budget.used_bytes += size_bytes
+
+    def set_quotas(self, quotas: tuple[Quota, ...]) -> None:
+        """What it has moves with it, even if that passes a new limit."""
+        qps, size_bytes = self.qps, self.charged_bytes
+        self.charge(-qps, -size_bytes)
+        self.quotas = quotas
+        self.charge(qps, size_bytes)
+
+    def quota_refusal(self, more_bytes: int, *, last_rung: bool) -> Refusal | None:
+        for quota in self.quotas:
+            if refusal := quota.budget.refusal(more_bytes, last_rung=last_rung):
+                return refusal
+        return None
 
 
 class Price(NamedTuple):
@@ -117,13 +124,18 @@ class Ledger:
         device, holder = ask.device, holding.holder
         if (in_use := device.qps + device.unmanaged_qps) >= device.max_qp:
             return Refusal(Reason.QP_COUNT, f"{in_use} of the device's {device.max_qp} queue pairs are in use")
+        for quota in holder.quotas:
+            if refusal := quota.refusal_of_count():
+                return refusal
         if holding.runs:
             plan = Plan([], 0, len({run.slab for run in holding.runs if device not in run.slab.registered_on}))
         else:
             plan = holder.pool.plan(ask.block_size, ask.blocks, device)
         locked_bytes = ask.price.locked_bytes + plan.new_registrations * SLAB_BYTES
+        charged_bytes = ask.price.queue_bytes + ask.price.unpooled_bytes + plan.new_slabs * SLAB_BYTES
         return (
             _memlock_refusal(holder, locked_bytes, ask.memlock_bytes)
+            or holder.quota_refusal(charged_bytes, last_rung=ask.last_rung)
             or self.queues.refusal(ask.price.queue_bytes, last_rung=ask.last_rung)
             or self.slabs.refusal(plan.new_slabs * SLAB_BYTES, last_rung=ask.last_rung)
             or _region_refusal(device, plan.new_registrations + bool(ask.price.unpooled_bytes))
@@ -139,6 +151,7 @@ class Ledger:
                 slab = Slab(next(self._slab_ids), ask.block_size)
                 holder.pool.add(slab)
                 self.slabs.used_bytes += SLAB_BYTES
+                holder.charge(0, SLAB_BYTES)
                 self.slabs_made += 1
                 count = min(missing, slab.free_blocks)
                 runs += holder.pool.take(slab, count)
@@ -167,13 +180,16 @@ class Ledger:
         holder.queue_bytes += sign * price.queue_bytes
         holder.locked_bytes += sign * price.locked_bytes
         self.queues.used_bytes += sign * price.queue_bytes
+        holder.charge(sign, sign * (price.queue_bytes + price.unpooled_bytes))
 
     def raise_price(self, holding: Holding, queue_bytes: int, *, last_rung: bool) -> Refusal | None:
         """The driver rounded further than foreseen: charge for what it really allocated, if that fits."""
         device, price = holding.device, holding.price
         if not device or not price or queue_bytes <= price.queue_bytes:
             return None
-        if refusal := self.queues.refusal(queue_bytes - price.queue_bytes, last_rung=last_rung):
+        more_bytes = queue_bytes - price.queue_bytes
+        over_quota = holding.holder.quota_refusal(more_bytes, last_rung=last_rung)
+        if refusal := over_quota or self.queues.refusal(more_bytes, last_rung=last_rung):
             return refusal
         holding.price = price._replace(queue_bytes=queue_bytes)
         self._count_qp(holding.holder, device, price, -1)
@@ -206,6 +222,7 @@ class Ledger:
             self._count_registration(holder, device, -1)
         holder.pool.remove(slab)
         self.slabs.used_bytes -= SLAB_BYTES
+        holder.charge(0, -SLAB_BYTES)
         self._on_release(holder, slab)
 
     def pin(
@@ -213,7 +230,8 @@ class Ledger:
     ) -> Refusal | None:
         """Counts a registration of the holder's own memory."""
         self.unpin(holder, pin_id)
-        if refusal := _memlock_refusal(holder, size_bytes, memlock_bytes) or _region_refusal(device, 1):
+        over_quota = holder.quota_refusal(size_bytes, last_rung=True)
+        if refusal := _memlock_refusal(holder, size_bytes, memlock_bytes) or over_quota or _region_refusal(device, 1):
             return refusal
         holder.pins[pin_id] = (device, size_bytes)
         self._count_pin(holder, device, size_bytes, +1)
@@ -227,6 +245,7 @@ class Ledger:
         device.mrs += sign
         holder.locked_bytes += sign * size_bytes
         holder.pinned_bytes += sign * size_bytes
+        holder.charge(0, sign * size_bytes)
 
     def forget_device(self, holder: HolderAccount, device: DeviceAccount) -> None:
         """A device is gone, and with it every registration that the holder had there."""

@@ -163,5 +163,22 @@ class Grant(Output):
     attempts: list[Attempt] = []
 
 
-class GrantReply(Output):
-    connection: Grant
+class Hypothetical(Request):
+    """A request that is only asked about."""
+
+    pid: int | None = Field(None, strict=True, ge=1, lt=1 << 31, description="As this process. Default: the caller.")
+    holder: HolderName | None = Field(None, description="As this HTTP holder.")
+
+
+class Explanation(Output):
+    transport: Transport | None = Field(description="Null if the request would be refused.")
+    simulated: bool
+    device: str | None
+    port: int | None
+    gid_index: int | None
+    send_wr: int | None
+    recv_wr: int | None
+    inline: int | None
+    reason: str | None
+    detail: str
+    attempts: list[Attempt]

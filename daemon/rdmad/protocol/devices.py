@@ -46,6 +46,8 @@ class Device(Output):
     unusable_because: str | None
     max_qp: int
     max_mr: int
+    qps: int = Field(description="In use by everybody, with or without a grant.")
+    mrs: int = Field(description="In use by everybody, with or without a grant.")
     max_send_wr: int
     max_recv_wr: int
     max_inline: int

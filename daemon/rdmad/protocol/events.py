@@ -20,7 +20,3 @@ class Event(Output):
     reason: str | None = None
     detail: str | None = None
     slabs: list[str] | None = None
-
-
-class EventReply(Output):
-    event: Event

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from rdmad.protocol.base import Id, Input, Output, PageQuery
-from rdmad.protocol.connections import HolderName
+from rdmad.protocol.connections import HolderName, Transport
 
 MAX_IDS_IN_ONE_CALL = 4096
 
@@ -15,8 +15,27 @@ class Budget(Output):
     limit_bytes: int
 
 
+class Fallback(Output):
+    time: float = Field(description="In seconds since 1970.")
+    holder: str
+    device: str | None
+    reason: str
+    detail: str
+
+
+class QuotaUse(Output):
+    subject: str
+    connections: int
+    max_connections: int | None
+    used_bytes: int
+    limit_bytes: int | None
+    error: str | None = Field(description="Why rdma.max could not be written.")
+
+
 class Status(Output):
     version: str
+    hostname: str
+    monitor_only: bool
     simulated: bool
     ready: bool
     devices: int
@@ -26,14 +45,48 @@ class Status(Output):
     queue_memory: Budget
     pool: Budget
     fallbacks: dict[str, int] = Field(description="Since the daemon started, by reason.")
+    recent_fallbacks: list[Fallback] = Field(description="Newest first.")
+    quotas: list[QuotaUse]
+
+
+class HolderOnDevice(Output):
+    device: str
+    contexts: int
+    pds: int
+    qps: int
+    cqs: int
+    mrs: int
+    mr_bytes: int
+    cgroup_current: dict[str, int] = Field(description="rdma.current of its whole cgroup. It counts DEVX objects too.")
+    cgroup_max: dict[str, int]
+
+
+class Peaks(Output):
+    connections: int
+    locked_bytes: int
+    qps: int
+    cqs: int
+    mrs: int
+    mr_bytes: int
+    pinned_bytes: int
 
 
 class Holder(Output):
+    """`qps`, `cqs`, `mrs` and `mr_bytes` are the kernel's counts: lower bounds that include what was granted."""
+
     name: str
-    kind: Literal["process", "http"]
+    kind: Literal["process", "http", "kernel"]
+    state: Literal["live", "exited"]
+    exited_at: float | None = Field(description="In seconds since 1970.")
+    managed: bool = Field(description="It uses rdmad.")
     pid: int | None
     uid: int | None
+    user: str | None
     command: str | None
+    cgroup: str | None
+    unit: str | None
+    slurm_job: str | None
+    pod: str | None
     connections: int
     queue_bytes: int
     used_bytes: int = Field(description="Pool blocks that its connections hold.")
@@ -41,11 +94,21 @@ class Holder(Output):
     registered_bytes: int = Field(description="Its own buffers, registered for remote memory.")
     locked_bytes: int = Field(description="What counts against its memlock limit, over all devices.")
     memlock_limit_bytes: int | None
+    memlock_exempt: bool = Field(description="It has CAP_IPC_LOCK, so the limit does not bind it.")
+    pinned_bytes: int = Field(description="All that the kernel has pinned for it.")
+    qps: int
+    cqs: int
+    mrs: int
+    mr_bytes: int
+    devices: list[HolderOnDevice]
+    peak: Peaks
 
 
 class HolderQuery(PageQuery):
+    state: Literal["live", "exited"] = "live"
+    transport: Transport | None = Field(None, description="Holders with a connection over this.")
     holder: HolderName | None = None
-    device: Id | None = Field(None, description="Holders with a connection on this device.")
+    device: Id | None = Field(None, description="Holders with something on this device.")
 
 
 class PoolUse(Output):

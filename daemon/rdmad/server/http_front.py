@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from functools import partial
+from importlib import resources
 from typing import Any
 
 from aiohttp import web
@@ -22,6 +23,8 @@ METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 UNREAD_EVENTS_SECONDS = 10
 # A comment this often keeps proxies from closing a quiet stream, and finds listeners that have gone.
 HEARTBEAT_SECONDS = 15
+PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'", "Cache-Control": "no-cache"}
 
 
 async def _body(request: web.Request) -> dict[str, Any]:
@@ -76,6 +79,10 @@ async def _events(service: Service, request: web.Request) -> web.StreamResponse:
     return response
 
 
+async def _page(body: bytes, media_type: str, request: web.Request) -> web.Response:
+    return web.Response(body=body, content_type=media_type, charset="utf-8", headers=PAGE_HEADERS)
+
+
 def _add_monitoring(app: web.Application, service: Service, metrics: Metrics) -> None:
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
@@ -106,6 +113,11 @@ def full_app(service: Service, metrics: Metrics, guard: Guard) -> web.Applicatio
     app.add_routes(
         [web.get("/openapi.json", schema), web.get("/v1/events", partial(_events, service), allow_head=False)]
     )
+    for file in resources.files("rdmad.server").joinpath("page").iterdir():
+        media_type = PAGE_TYPES[file.name.rpartition(".")[2]]
+        app.router.add_get(
+            "/" if file.name == "index.html" else f"/page/{file.name}", partial(_page, file.read_bytes(), media_type)
+        )
     for operation in OPERATIONS.values():
         if route := operation.http:
             # aiohttp's own pattern would miss a holder with braces in its name.

@@ -12,6 +12,7 @@ from rdmad.broker.service import Service
 from rdmad.policy.mad_queue import MadQueue
 from rdmad.protocol.reasons import Reason
 from rdmad.protocol.text import printable
+from rdmad.server.port_metrics import PortMetrics
 
 MAX_HOLDER_SERIES = 20
 
@@ -33,18 +34,21 @@ def single(name: str, description: str, value: float) -> Metric:
 class Metrics(Collector):
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._ports = PortMetrics(service)
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         ProcessCollector(namespace="rdmad", registry=self._registry)
 
     async def render(self) -> bytes:
-        return generate_latest(self._registry)
+        ports = await self._ports.render()
+        return generate_latest(self._registry) + ports
 
     def collect(self) -> Iterator[Metric]:
         simulated = str(self._service.simulator is not None).lower()
         yield family("build_info", "The running release.", ("version", "simulated"), [((views.VERSION, simulated), 1)])
         yield from self._connections()
         yield from self._devices()
+        yield from self._headroom()
         yield from self._memory()
         yield from self._mads()
 
@@ -109,6 +113,24 @@ class Metrics(Collector):
             ("setups_waiting", "Setups that wait for admission.", [post.gate.waiting for post in posts]),
         ):
             yield family(name, description, ("device",), zip([(p.device.name,) for p in posts], values, strict=True))
+
+    def _headroom(self) -> Iterator[Metric]:
+        devices = self._service.broker.devices.by_id.values()
+        up = (
+            ((each.name, str(port.number)), port.state == "active") for each in devices for port in each.ports.values()
+        )
+        yield family("port_up", "1 while the port is active.", ("device", "port"), up)
+        used: dict[tuple[str, ...], int] = {}
+        limits: dict[tuple[str, ...], int] = {}
+        for name, account in ((each.name, each.account) for each in devices if each.account.max_qp):
+            used[name, "qp"], limits[name, "qp"] = account.qps + account.unmanaged_qps, account.max_qp
+            used[name, "mr"], limits[name, "mr"] = account.mrs + account.unmanaged_mrs, account.max_mr
+        yield family("device_objects", "In use by everybody; a lower bound.", ("device", "kind"), used.items())
+        yield family("device_objects_limit", "What the device says it can have.", ("device", "kind"), limits.items())
+        stale = (((name,), value) for name, value in self._ports.stale.items())
+        yield family("device_stale", "1 if its counters could not be read in time.", ("device",), stale)
+        failures = (((name,), count) for name, count in self._ports.failed_reads.items())
+        yield family("sysfs_read_errors_total", "Counter files that failed to read.", ("device",), failures)
 
     def _memory(self) -> Iterator[Metric]:
         books = self._service.books

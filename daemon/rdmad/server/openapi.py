@@ -16,6 +16,7 @@ from rdmad.server.http_guard import PROBLEM_TYPE, HttpProblem
 Schema = dict[str, Any]
 
 _PLAIN_ROUTES = {
+    "/": ("The status page.", "text/html"),
     "/healthz": ("The daemon is answering.", "application/json"),
     "/readyz": ("The first scan of the devices has finished.", "application/json"),
     "/metrics": ("Prometheus metrics.", "text/plain"),

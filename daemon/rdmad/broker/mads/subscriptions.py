@@ -205,11 +205,10 @@ class Subscriptions:
             raise Invalid("gid: a RoCE port has no LIDs, so name the destination by its GID", field="gid")
         gid, gid_index = b"", 0
         if sending.gid:
-            own_gids = device.ports[exchange.number].gids if device else []
-            gid, gid_index = (
-                as_gid(sending.gid).packed,
-                choose_gid(own_gids, Route(sending.gid)).index if own_gids else 0,
-            )
+            gid = as_gid(sending.gid).packed
+            own = device.ports[exchange.number].gids if device else []
+            if own := [each for each in own if each.address.is_link_local == sending.gid.is_link_local] or own:
+                gid_index = choose_gid(own, Route(sending.gid)).index
         to = umad.Address(
             sending.lid, gid, gid_index, sending.service_level, mgmt_class in mads.SUBNET_MANAGEMENT_CLASSES
         )

@@ -4,14 +4,19 @@ import asyncio
 import errno
 
 from rdmad.broker import views
+from rdmad.broker.explain import explain
 from rdmad.broker.operations.table import Caller, Http, operation
-from rdmad.broker.records import Record
+from rdmad.broker.processes import holder_name
+from rdmad.broker.records import Holder, Record
 from rdmad.broker.service import Service
+from rdmad.host.process import Facts, read_facts
 from rdmad.protocol.base import ById, Empty, Page
 from rdmad.protocol.connections import (
     Confirmation,
     ConnectionQuery,
+    Explanation,
     Grant,
+    Hypothetical,
     LeasedRequest,
     RefusalReport,
     Renewal,
@@ -105,6 +110,24 @@ async def close(service: Service, caller: Caller, which: ById) -> Empty:
     """Frees all that the connection holds. Its QP must be gone."""
     service.broker.close(_own(service, caller, which.id))
     return Empty()
+
+
+@operation("Explain", Http("POST", "/v1/explain"))
+async def explain_request(service: Service, caller: Caller, request: Hypothetical) -> Explanation:
+    """Shows the ladder that a request would get now, and takes nothing. A real device may still refuse a rung."""
+    await service.ready.wait()
+    route = await service.route_to(request.peer)
+    pid = request.pid or (caller.peer.pid if caller.peer and not request.holder else None)
+    facts = await asyncio.to_thread(read_facts, pid) if pid else Facts()
+    if request.pid and facts.started is None:
+        raise NotFound(f"there is no process {pid}")
+    name = holder_name(pid) if pid else request.holder or "http"
+    holder = Holder(0, name, pid, facts.uid, facts)
+    if known := service.books.holders.get(name):
+        holder.account = known.account
+    else:
+        holder.account.quotas = service.books.quotas_of(holder)
+    return explain(service.broker, holder, request, route)
 
 
 @operation("GetConnection", Http("GET", "/v1/connections/{id}"), wrapper="connection")

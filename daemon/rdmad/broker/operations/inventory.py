@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from rdmad.broker import views
+from rdmad.broker import holder_views, views
+from rdmad.broker.census import Entry
 from rdmad.broker.operations.table import Caller, Http, operation
 from rdmad.broker.service import Service
 from rdmad.protocol.base import ByName, Empty, NoParameters, Page
@@ -22,7 +23,7 @@ class HolderPage(Page[Holder]):
 @operation("GetStatus", Http("GET", "/v1/status"), wrapper="status")
 async def get_status(service: Service, caller: Caller, _: NoParameters) -> Status:
     """Shows the daemon's totals and budgets."""
-    return views.status(service.broker, simulated=service.simulator is not None, ready=service.ready.is_set())
+    return service.status()
 
 
 @operation("ListDevices", Http("GET", "/v1/devices"))
@@ -49,23 +50,34 @@ async def get_device(service: Service, caller: Caller, which: ByName) -> Device:
 
 @operation("ListHolders", Http("GET", "/v1/holders"))
 async def list_holders(service: Service, caller: Caller, query: HolderQuery) -> HolderPage:
-    """Lists those who hold something."""
-    books = service.books
-    rows = [each for each in books.holders.values() if each.holds_something and query.holder in (None, each.name)]
-    if query.device:
-        posts = [post for post in books.posts.values() if post.device.name == query.device]
-        present = {record.holder for post in posts for record in post.records}
-        rows = [each for each in rows if each in present]
-    return HolderPage.model_validate(views.page(rows, query, views.holder))
+    """Lists those who hold something, with or without rdmad, or the last ones that exited."""
+    await service.census.refresh()
+    entries = service.census.departed if query.state == "exited" else service.census.entries()
+    rows = [entry for entry in entries if _matches(entry, query)]
+    return HolderPage.model_validate(views.page(rows, query, holder_views.holder))
+
+
+def _matches(entry: Entry, query: HolderQuery) -> bool:
+    records = entry.managed.records if entry.managed else ()
+    return (
+        query.holder in (None, entry.name)
+        and (not query.transport or any(record.on_tcp == (query.transport == "tcp") for record in records))
+        and (
+            not query.device
+            or bool(entry.seen and query.device in entry.seen.objects)
+            or any(record.seat and record.seat.post.device.name == query.device for record in records)
+        )
+    )
 
 
 @operation("GetHolder", Http("GET", "/v1/holders/{name}"), wrapper="holder")
 async def get_holder(service: Service, caller: Caller, which: ByName) -> Holder:
-    """Shows one holder."""
-    holder = service.books.holders.get(which.name)
-    if not holder:
-        raise NotFound(f"there is no holder {which.name}")
-    return views.holder(holder)
+    """Shows one live holder."""
+    await service.census.refresh()
+    for entry in service.census.entries():
+        if entry.name == which.name:
+            return holder_views.holder(entry)
+    raise NotFound(f"there is no holder {which.name}")
 
 
 @operation("InjectFault", Http("POST", "/v1/sim/devices/{name}/faults"))

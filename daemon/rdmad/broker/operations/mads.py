@@ -76,6 +76,8 @@ async def open_queue(service: Service, caller: Caller, request: MadRequest) -> M
     """Subscribes to a class of MADs on a port. It is for administrators."""
     if not caller.is_administrator:
         raise Forbidden("only root and the daemon's own user may subscribe to MADs")
+    if service.books.config.monitor_only:
+        raise Forbidden("the daemon is set to monitor only")
     await service.ready.wait()
     process = await service.processes.holder(caller.peer) if caller.peer else None
     leased = None if process else LeasedMadRequest.model_validate(request)

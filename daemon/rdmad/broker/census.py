@@ -1,0 +1,164 @@
+"""Everybody who holds RDMA objects, as the kernel sees it, and the last holders that exited.
+
+The counts are lower bounds: netlink does not list objects that were made through mlx5's DEVX.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rdmad.broker.broker import Broker
+from rdmad.broker.processes import holder_name
+from rdmad.broker.records import Holder
+from rdmad.host import cgroups, process, rdma_netlink
+from rdmad.host.rdma_netlink import Owned, Owner
+
+SURVEY_EVERY_SECONDS = 5
+FRESH_SECONDS = 0.5
+PATIENCE_SECONDS = 5
+# Listing objects queries the driver for each QP, so on a busy host surveys are spaced to take this share of the time.
+MAX_SHARE_OF_TIME = 0.02
+MAX_DEPARTED = 64
+MAX_SIGHTINGS = 16_384
+# It has one QP on every port, for management, and is nobody's job.
+_ALWAYS_THERE = "ib_core"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Sighting:
+    serial: int
+    owner: Owner
+    facts: process.Facts = field(default_factory=process.Facts)
+    objects: dict[str, Counter[str]] = field(default_factory=dict)  # by device
+    cgroup_use: cgroups.Table = field(default_factory=dict)
+    cgroup_limits: cgroups.Table = field(default_factory=dict)
+    peaks: Counter[str] = field(default_factory=Counter)
+
+
+class Entry(NamedTuple):
+    """One holder, from the books, from the kernel, or from both."""
+
+    serial: int
+    name: str
+    managed: Holder | None
+    seen: Sighting | None
+    exited_at: float | None = None
+
+
+class _Look(NamedTuple):
+    facts: process.Facts
+    cgroup_use: cgroups.Table
+    cgroup_limits: cgroups.Table
+
+
+def _look_at(pid: int) -> _Look:
+    facts = process.read_facts(pid)
+    use, limits = (cgroups.read_table(cgroups.ROOT, facts.cgroup or "", name) for name in ("rdma.current", "rdma.max"))
+    return _Look(facts, use, limits)
+
+
+def _name(owner: Owner) -> str:
+    return holder_name(owner) if isinstance(owner, int) else f"kernel:{owner}"
+
+
+class Census:
+    def __init__(self, broker: Broker, list_owned: Callable[[list[int]], Owned] = rdma_netlink.list_owned) -> None:
+        self.departed: deque[Entry] = deque(maxlen=MAX_DEPARTED)
+        self._broker = broker
+        self._books = broker.books
+        self._list_owned = list_owned
+        self._sightings: dict[Owner, Sighting] = {}
+        self._survey: asyncio.Task[None] | None = None
+        self._surveyed_at = float("-inf")
+        self._took_seconds = 0.0
+        broker.on_exit = self._on_exit
+
+    def entries(self) -> list[Entry]:
+        seen = {_name(owner): each for owner, each in self._sightings.items() if each.objects}
+        managed = [
+            Entry(holder.serial, name, holder, seen.pop(name, None))
+            for name, holder in self._books.holders.items()
+            if holder.holds_something or name in seen
+        ]
+        return sorted(
+            [*managed, *(Entry(each.serial, name, None, each) for name, each in seen.items())],
+            key=lambda each: each.serial,
+        )
+
+    def _on_exit(self, holder: Holder) -> None:
+        seen = self._sightings.pop(holder.pid or 0, None)
+        if seen or holder.peak_connections:
+            self._depart(holder.name, holder, seen)
+
+    def _depart(self, name: str, managed: Holder | None, seen: Sighting | None) -> None:
+        if seen:
+            seen.objects = {}
+        self.departed.append(Entry(next(self._books.serials), name, managed, seen, time.time()))
+
+    async def run(self, after: asyncio.Event) -> None:
+        await after.wait()
+        while True:
+            await self.refresh()
+            await asyncio.sleep(max(SURVEY_EVERY_SECONDS, self._took_seconds / MAX_SHARE_OF_TIME))
+
+    async def refresh(self, *, however_fresh: bool = False) -> None:
+        """A device that does not answer leaves the last survey standing."""
+        is_due = self._books.clock() > self._surveyed_at + max(FRESH_SECONDS, self._took_seconds)
+        if not self._survey and (is_due or however_fresh):
+            self._survey = asyncio.create_task(self._take_survey())
+        if self._survey:
+            await asyncio.wait([self._survey], timeout=PATIENCE_SECONDS)
+
+    async def _take_survey(self) -> None:
+        started = self._books.clock()
+        devices = self._broker.devices.by_id.values()
+        names = {device.kernel_index: device.name for device in devices if device.kernel_index is not None}
+        known = set(self._sightings)
+
+        def job() -> tuple[Owned, dict[int, _Look]]:
+            owned = self._list_owned(list(names)) if names else {}
+            return owned, {owner: _look_at(owner) for owner in known | owned.keys() if isinstance(owner, int)}
+
+        try:
+            if names or known:
+                owned, looks = await asyncio.to_thread(job)
+                # A holder that exited during the survey has been noted already.
+                for owner in known - self._sightings.keys():
+                    owned.pop(owner, None)
+                self._apply(
+                    {owner: {names[index]: counts for index, counts in by.items()} for owner, by in owned.items()},
+                    looks,
+                )
+        except OSError as error:
+            log.warning("cannot list who holds RDMA objects: %s", error)
+        finally:
+            self._survey, self._surveyed_at = None, self._books.clock()
+            self._took_seconds = self._surveyed_at - started
+
+    def _apply(self, owned: dict[Owner, dict[str, Counter[str]]], looks: dict[int, _Look]) -> None:
+        for owner, sighting in list(self._sightings.items()):
+            sighting.objects = {}
+            look = looks.get(owner) if isinstance(owner, int) else None
+            # A job that has let go of everything is remembered until it exits, since it may be about to fail.
+            if look and look.facts.started != sighting.facts.started and _name(owner) not in self._books.holders:
+                self._depart(_name(owner), None, self._sightings.pop(owner))
+        for owner, objects in owned.items():
+            look = looks.get(owner) if isinstance(owner, int) else None
+            if owner in (_ALWAYS_THERE, os.getpid()) or (look and look.facts.started is None):
+                continue
+            if owner not in self._sightings and len(self._sightings) < MAX_SIGHTINGS:
+                self._sightings[owner] = Sighting(next(self._books.serials), owner)
+            with contextlib.suppress(KeyError):
+                sighting = self._sightings[owner]
+                sighting.objects = objects
+                if look:
+                    sighting.facts, sighting.cgroup_use, sighting.cgroup_limits = look
+                sighting.peaks |= sum(objects.values(), Counter(pinned_bytes=sighting.facts.pinned_bytes))

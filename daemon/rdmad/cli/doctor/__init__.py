@@ -1,0 +1,1 @@
+"""`rdmactl doctor`: gathers the evidence that `policy.diagnosis` judges."""

@@ -1,0 +1,131 @@
+"""`holders`, `top` and `explain`: who holds what, and what is left."""
+
+import asyncio
+import time
+from typing import Any
+
+import click
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+
+from rdmad.cli.common import Row, call, json_option, list_all, print_json, run_async, show, table
+from rdmad.cli.echo import request_options
+from rdmad.cli.inventory import ROWS_FOR_PEOPLE, devices_table, status_table
+from rdmad.cli.mad import queues_table
+from rdmad.protocol.text import size_text
+
+ROWS_IN_TOP = 15
+LOWER_BOUNDS = (
+    "QPs, CQs and MRs are the kernel's counts, and lower bounds: objects made through DEVX show only as pinned memory."
+)
+
+
+def _job(holder: Row) -> str | None:
+    if holder["slurm_job"]:
+        return f"job {holder['slurm_job']}"
+    return f"pod {holder['pod'][:8]}" if holder["pod"] else holder["unit"]
+
+
+def _memlock(holder: Row) -> str | None:
+    if holder["kind"] != "process":
+        return None
+    limit = holder["memlock_limit_bytes"]
+    return "unlimited" if limit is None or holder["memlock_exempt"] else size_text(limit)
+
+
+def holders_table(found: list[Row], most: int, *, peaks: bool = False) -> Table:
+    def figures(holder: Row) -> tuple[int, ...]:
+        source = holder["peak"] if peaks else holder
+        return tuple(source[key] for key in ("pinned_bytes", "locked_bytes", "connections", "qps", "cqs", "mrs"))
+
+    def row(holder: Row) -> tuple[object, ...]:
+        pinned_bytes, locked_bytes, *counts = figures(holder)
+        who = (holder["name"], holder["user"] or holder["uid"], holder["command"], _job(holder))
+        ago = [f"{time.time() - holder['exited_at']:.0f} s ago"] if peaks else []
+        return (*who, *counts, size_text(locked_bytes), size_text(pinned_bytes), _memlock(holder), *ago)
+
+    headings = ("HOLDER", "USER", "COMMAND", "JOB", "CONNS", "QPS", "CQS", "MRS", "GRANTED", "PINNED", "MEMLOCK")
+    ordered = found[::-1] if peaks else sorted(found, key=figures, reverse=True)
+    title = "Exited, with their peaks" if peaks else None
+    return table((*headings, *["EXITED"] * peaks), map(row, ordered[:most]), title)
+
+
+@click.command()
+@click.option("--exited", is_flag=True, help="The last holders that exited, with their peaks.")
+@click.option("--device", metavar="NAME")
+@json_option
+@run_async
+async def holders(exited: bool, device: str | None, as_json: bool) -> None:
+    """Show who holds what, whether or not they use rdmad. The largest come first."""
+    page = await list_all("ListHolders", state="exited" if exited else "live", device=device)
+    if as_json:
+        print_json(page)
+    elif not page["items"]:
+        show("No holder has exited." if exited else "Nobody holds anything. For jobs that are gone: --exited")
+    else:
+        rest = [f"{ROWS_FOR_PEOPLE} of {page['total']} shown. Use --json for all."] * (page["total"] > ROWS_FOR_PEOPLE)
+        show(holders_table(page["items"], ROWS_FOR_PEOPLE, peaks=exited), LOWER_BOUNDS, *rest)
+
+
+async def _snapshot() -> Row:
+    lists = {"devices": "ListDevices", "holders": "ListHolders", "mad_queues": "ListMadQueues"}
+    return await call("GetStatus") | {name: (await list_all(method))["items"] for name, method in lists.items()}
+
+
+def _screen(snapshot: Row) -> list[Table | str]:
+    parts: list[Table | str] = [status_table(snapshot["status"]), "", devices_table(snapshot["devices"])]
+    if snapshot["holders"]:
+        parts += ["", holders_table(snapshot["holders"], ROWS_IN_TOP)]
+    if snapshot["mad_queues"]:
+        parts += ["", queues_table(snapshot["mad_queues"][:ROWS_IN_TOP])]
+    if recent := snapshot["status"]["recent_fallbacks"][:5]:
+        rows = [
+            (time.strftime("%X", time.localtime(each["time"])), each["holder"], each["reason"], each["detail"])
+            for each in recent
+        ]
+        parts += ["", table(("FELL BACK", "HOLDER", "REASON", "DETAIL"), rows)]
+    return parts
+
+
+@click.command()
+@click.option("--interval", type=click.FloatRange(0.1, 3600), default=1, show_default=True, metavar="SECONDS")
+@json_option
+@run_async
+async def top(interval: float, as_json: bool) -> None:
+    """Watch devices, holders and fallbacks until Ctrl-C. With no terminal, or with --json, it shows them once."""
+    console, snapshot = Console(), await _snapshot()
+    if as_json or not console.is_terminal:
+        print_json(snapshot) if as_json else show(*_screen(snapshot))
+        return
+    with Live(console=console, screen=True, auto_refresh=False) as live:
+        while True:
+            live.update(Group(*_screen(snapshot)), refresh=True)
+            await asyncio.sleep(interval)
+            snapshot = await _snapshot()
+
+
+@click.command()
+@click.option("--pid", type=int, help="Ask as this process, with its limits and quotas. Default: as rdmactl.")
+@request_options
+@click.option("--min-send-wr", type=int, metavar="N")
+@click.option("--min-recv-wr", type=int, metavar="N")
+@click.option("--inline", type=int, metavar="BYTES")
+@click.option("--min-inline", type=int, metavar="BYTES")
+@click.option("--block-size", type=int, metavar="BYTES")
+@click.option("--unpooled", "pooled", flag_value=False, default=True)
+@click.option("--peer", metavar="ADDRESS")
+@json_option
+@run_async
+async def explain(as_json: bool, **request: Any) -> None:
+    """Show the ladder that a request would get now, without taking anything."""
+    found = await call("Explain", **request)
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (each["device"], f"{each['send_wr']}/{each['recv_wr']}", each["refused"] or "ok") for each in found["attempts"]
+    ]
+    if rows:
+        show(table(("DEVICE", "RUNG", "ANSWER"), rows), "")
+    show(found["detail"])

@@ -1,0 +1,83 @@
+"""A device's counters in sysfs. One bad file costs one value."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from rdmad.host import sysfs
+
+MAX_COUNTERS_PER_FOLDER = 512
+PORT_FOLDERS = ("counters", "counters_ext", "hw_counters")
+DEVICE_FOLDERS = ("hw_counters", "diag_counters")
+_WRITE_ONLY = "clear_diag"
+
+Counters = dict[str, dict[str, int]]  # by folder, then by file
+
+
+class PortReading(NamedTuple):
+    state_id: int | None
+    physical_state_id: int | None
+    rate_gbps: float | None
+    counters: Counters
+
+
+class DeviceReading(NamedTuple):
+    board_id: str
+    firmware_version: str
+    hca_type: str
+    ports: dict[str, PortReading]
+    counters: Counters
+    failed_reads: int
+
+
+def _read_folder(path: str) -> tuple[dict[str, int], int]:
+    values: dict[str, int] = {}
+    failures = 0
+    try:
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return values, failures
+    try:
+        for name in sysfs.names_in(folder)[:MAX_COUNTERS_PER_FOLDER]:
+            try:
+                file = os.open(name, os.O_RDONLY, dir_fd=folder)
+                try:
+                    values[name] = int(os.read(file, 64))
+                finally:
+                    os.close(file)
+            except OSError:
+                failures += name != _WRITE_ONLY
+            except ValueError:
+                pass  # Old kernels write "N/A (no PMA)" for a counter that the device lacks.
+    finally:
+        os.close(folder)
+    return values, failures
+
+
+def read_device(folder: Path) -> DeviceReading:
+    failed_reads = 0
+
+    def read_folders(parent: str, names: tuple[str, ...]) -> Counters:
+        nonlocal failed_reads
+        found = {}
+        for name in names:
+            found[name], failures = _read_folder(f"{parent}/{name}")
+            failed_reads += failures
+        return found
+
+    ports = {}
+    for number in sysfs.names_in(f"{folder}/ports"):
+        if number.isdecimal():
+            port = f"{folder}/ports/{number}"
+            state = sysfs.read_state(port)
+            ports[number] = PortReading(
+                sysfs.PORT_STATES.index(state) if state in sysfs.PORT_STATES else None,
+                sysfs.read_number(f"{port}/phys_state"),
+                sysfs.read_rate_gbps(port),
+                read_folders(port, PORT_FOLDERS),
+            )
+    board_id, firmware_version, hca_type = (
+        sysfs.read(f"{folder}/{name}") or "" for name in ("board_id", "fw_ver", "hca_type")
+    )
+    counters = read_folders(str(folder), DEVICE_FOLDERS)
+    return DeviceReading(board_id, firmware_version, hca_type, ports, counters, failed_reads)

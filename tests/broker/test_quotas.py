@@ -1,0 +1,72 @@
+import pytest
+
+from rdmad.broker.cgroup_limits import CgroupLimits
+from rdmad.broker.explain import explain
+from rdmad.host.process import Facts
+from rdmad.protocol.connections import Request
+from rdmad.protocol.errors import Refused
+from rdmad.protocol.usage import Pin
+from tests.support.bench import Bench
+from tests.support.daemon import device
+from tests.support.sysfs import write_tree
+
+
+def process(bench, pid, **facts):
+    bench.books.learn(bench.holder(pid), Facts(**facts))
+    return pid
+
+
+def test_a_quota_stops_a_holder_that_never_frees_before_others_suffer():
+    bench = Bench('pool.limit = "32MiB"\n[[quota]]\nuser = "leaky"\nbytes = "8MiB"\n' + device())
+    leaky = process(bench, 1, uid=1000, user="leaky")
+    grants = [bench.show(bench.open(leaky)) for _ in range(40)]
+    assert (grants[0].send_wr, grants[-1].reason) == (64, "quota_bytes")
+    assert "the quota of user leaky" in grants[-1].detail
+    assert 6 << 20 <= bench.holder(leaky).account.charged_bytes <= 8 << 20
+    with pytest.raises(Refused, match="quota"):
+        bench.broker.pin(bench.holder(leaky), Pin(id="p", device_id=grants[0].device_id, size_bytes=4 << 20))
+    assert bench.show(bench.open(process(bench, 2, uid=1001))).send_wr == 64
+    bench.broker.holder_exited(bench.holder(leaky))
+    assert (bench.books.quotas[0].budget.used_bytes, bench.books.quotas[0].connections) == (0, 0)
+
+
+def test_a_cgroups_quota_is_shared_by_all_below_it_and_follows_a_move():
+    bench = Bench('[[quota]]\ncgroup = "gpu.slice/"\nconnections = 2\n' + device())
+    inside = [process(bench, pid, cgroup=f"/gpu.slice/job{pid}.service") for pid in (1, 2, 3)]
+    assert [bench.show(bench.open(pid)).reason for pid in inside] == [None, None, "quota_count"]
+    assert bench.show(bench.open(process(bench, 4, cgroup="/gpu.slice2"))).reason is None
+    process(bench, 1, cgroup="/other.slice")
+    assert bench.show(bench.open(3)).reason is None
+
+
+async def test_kernel_limits_are_written_again_when_they_are_lost_and_only_where_named(tmp_path):
+    bench = Bench('[[quota]]\ncgroup = "/a.slice"\nhca_object = 10\n' + device("rxe0"))
+    bench.simulator.devices["rxe0"].kernel_index = 1
+    unlimited = "rxe0 hca_handle=max hca_object=max "
+    limits = CgroupLimits(bench.broker, tmp_path)
+    await limits.apply()
+    assert not list(tmp_path.iterdir())
+    for _ in range(2):
+        write_tree(tmp_path, {"a.slice/rdma.max": unlimited, "b.slice/rdma.max": unlimited})
+        await limits.apply()
+        assert [(tmp_path / name / "rdma.max").read_text() for name in ("a.slice", "b.slice")] == [
+            "rxe0 hca_object=10",
+            unlimited + "\n",
+        ]
+    bench.books.config = bench.config.model_copy(update={"quota": []})
+    await limits.apply()
+    assert (tmp_path / "a.slice/rdma.max").read_text() == "rxe0 hca_object=max"
+
+
+def test_explain_shows_the_ladder_that_open_then_gets_and_takes_nothing():
+    bench = Bench(device("a", memory="64KiB") + device("b"))
+    bench.fault("a", "fail_create", count=1)
+    foreseen = explain(bench.broker, bench.holder(1), Request(send_wr=256, recv_wr=768), None)
+    assert (bench.books.ledger.slabs_made, bench.books.sizing_steps, bench.simulator.devices["a"].failures_left) == (
+        0,
+        {},
+        1,
+    )
+    grant = bench.show(bench.open(1, send_wr=256, recv_wr=768))
+    assert (foreseen.attempts, foreseen.detail) == (grant.attempts, grant.detail)
+    assert [each.send_wr for each in foreseen.attempts] == [256, 128, 64, 32]

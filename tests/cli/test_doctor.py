@@ -1,0 +1,122 @@
+import json
+import subprocess
+import threading
+
+import pytest
+
+from rdmad.broker import holder_views, views
+from rdmad.broker.census import Entry, Sighting
+from rdmad.broker.service import Service
+from rdmad.host.process import Facts
+from rdmad.policy.config import Config
+from rdmad.policy.diagnosis import FINDING_IDS, CgroupUse, Evidence, Host, diagnose
+from tests.support.daemon import BIN, device
+from tests.support.sysfs import write_device
+
+POD = "/kubepods/burstable/pod12345678-1234-1234-1234-123456789abc/1"
+
+
+def doctor(*arguments):
+    done = subprocess.run([BIN / "rdmactl", "doctor", "--json", *arguments], capture_output=True, text=True)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.returncode, [(each["id"], each["subject"]) for each in json.loads(done.stdout)["findings"]]
+
+
+@pytest.fixture
+async def judge():
+    service = Service(Config(), simulate=True)
+    devices = [views.device(service.broker, post) for post in service.books.posts.values()]
+
+    def judge(host=None, **facts):
+        holders = [holder_views.holder(Entry(1, "pid:7", None, Sighting(1, 7, Facts(command="train", **facts))))]
+        status = service.status().model_copy(update={"simulated": False})
+        findings = diagnose(Evidence(0, status, devices, holders, host or Host(), {}, [], 1), Config().doctor)
+        assert all(finding.id in FINDING_IDS and finding.fix for finding in findings)
+        return findings
+
+    return judge
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "unit_limits", "words"),
+    [
+        (POD, {}, "LimitMEMLOCK=infinity on containerd.service"),
+        ("/system.slice/train.service", {"train.service": 65536}, "systemctl edit train.service`, set LimitMEMLOCK"),
+        ("/system.slice/train.service", {"train.service": None}, "but this process does not: restart"),
+        ("/user.slice/session-1.scope", {}, "LimitMEMLOCK=infinity on the parent unit"),
+    ],
+)
+def test_the_advice_for_a_low_memlock_limit_names_the_unit_that_sets_it(judge, cgroup, unit_limits, words):
+    (finding,) = judge(Host(unit_memlock_bytes=unit_limits), memlock_limit_bytes=65536, cgroup=cgroup)
+    assert (finding.id, finding.severity, "64 KiB" in finding.evidence, words in finding.fix) == (
+        "memlock_low",
+        "failure",
+        True,
+        True,
+    )
+
+
+def test_a_limit_that_does_not_bind_is_no_finding(judge):
+    assert judge(memlock_limit_bytes=8 << 20, memlock_exempt=True) == judge() == []
+
+
+@pytest.mark.parametrize(
+    ("host", "finding"),
+    [
+        (Host(has_uverbs=False), ("module_missing", "failure")),
+        (Host(devices_without_provider=["mlx5_0"]), ("provider_missing", "failure")),
+        (Host(closed_nodes=[("/dev/infiniband/uverbs0", 0o600, False)]), ("device_permission", "failure")),
+        (Host(cgroups=[CgroupUse("/a.slice", "mlx5_0", "hca_object", 10, 10)]), ("cgroup_limit", "failure")),
+        (Host(free_blocks_by_order=[90_000, 9000, 900, 90, 1, 0]), ("memory_fragmented", "warning")),
+    ],
+)
+def test_faults_of_the_host(judge, host, finding):
+    assert [each[:2] for each in judge(host)] == [finding]
+
+
+def test_a_lost_adapter_fails_and_an_uncabled_port_does_not(tmp_path):
+    write_device(tmp_path, "a")
+    write_device(tmp_path, "b", **{"ports/1/state": "1: DOWN"})
+
+    def with_config(text, *arguments):
+        (tmp_path / "rdmad.toml").write_text(f"[doctor]\n{text}")
+        return doctor("--sysfs", tmp_path, "--config", tmp_path / "rdmad.toml", "--interval", "0", *arguments)
+
+    assert with_config("") == (0, [("port_down", "b/1")])
+    assert with_config("expect_ports = 1") == with_config("", "--ignore", "port_down:b/1") == (0, [])
+    assert with_config("expect_ports = 2") == (1, [("ports_missing", "host"), ("port_down", "b/1")])
+    assert with_config("expect_ports = 1\nexpect_rate_gbps = 200") == (1, [("port_slow", "a/1")])
+    assert with_config("expect_prots = 1") == with_config('ignore = ["prot_down"]') == (2, [])
+
+
+def test_rising_errors_and_a_link_local_gid_are_found(tmp_path):
+    counters = {"ports/1/counters/symbol_error": 0, "ports/1/counters/link_downed": 9}
+    folder = write_device(tmp_path, "a", gids=[(0, "fe80::1", "RoCE v2")], **counters)
+    stop = threading.Event()
+
+    def count_up():
+        for count in range(10_000):
+            (tmp_path / "next").write_text(str(count))
+            (tmp_path / "next").replace(folder / "ports/1/counters/symbol_error")
+            if stop.wait(0.01):
+                return
+
+    (thread := threading.Thread(target=count_up)).start()
+    try:
+        assert doctor("--sysfs", tmp_path) == (0, [("gid_not_routable", "a/1"), ("errors_rising", "a/1")])
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_with_a_daemon_it_sees_headroom_ports_and_fallbacks(start_daemon):
+    daemon = start_daemon(device(max_qp=1))
+    assert doctor() == (0, [])
+    daemon.open()
+    daemon.open()
+    daemon.fault("sim0", "port_down")
+    assert doctor() == (1, [("port_down", "sim0/1"), ("headroom_low", "sim0"), ("recent_fallback", "qp_count")])
+    assert "Fix: " in daemon.ctl("doctor", check=False).stdout
+    assert "qp_count" in daemon.ctl("top").stdout
+    assert "no active port" in daemon.ctl("explain").stdout
+    assert daemon.get("/v1/connections")["total"] == 2
