@@ -194,30 +194,39 @@ const workload = (holder) => (holder.slurm_job && `Slurm job ${holder.slurm_job}
 function holderName(holder) {
   const origin = holder.kind === "http" ? "over HTTP" : holder.command && holder.name;
   const facts = [origin, holder.user, workload(holder), !holder.managed && "unmanaged"];
-  return [html("span", "name", printable(holder.command || holder.name)), small(printable(facts.filter(Boolean).join(" · ")))];
+  const name = html("span", "name", printable(holder.command || holder.name));
+  return [name, small(printable(facts.filter(Boolean).join(" · ")))];
 }
 
-function pinned({ pinned_bytes: used, memlock_limit_bytes: limit }) {
+function pinned({ pinned_bytes: used, memlock_limit_bytes: limit, memlock_exempt: exempt }) {
   if (!used) return null;
-  if (limit == null) return size(used);
+  if (limit == null || exempt) return size(used);
   const fraction = share(used, limit);
   return [html("span", fraction >= TIGHT ? `toned ${toneOf(fraction)}` : "", size(used)), small(`of ${size(limit)}`)];
 }
 
 const figure = (label, key, format) => [label, "number", (row) => (row[key] ? format(row[key]) : null)];
-const HOLDER_COLUMNS = [
-  ["Holder", "text", holderName],
-  figure("Connections", "connections", count),
+const KERNEL_COLUMNS = [
   figure("QPs", "qps", count),
   figure("CQs", "cqs", count),
   figure("MRs", "mrs", count),
-  figure("Queues", "queue_bytes", size),
-  figure("Pool", "used_bytes", size),
   figure("Registered", "mr_bytes", size),
   ["Pinned", "number", pinned],
 ];
 
-function showHolders({ holders, exited }) {
+/** The kernel knows nothing of simulated devices, so its columns are left out where they would all be blank. */
+function holderTable(rows, ...columns) {
+  const known = rows.some((row) => KERNEL_COLUMNS.some(([, , content]) => content(row)));
+  const first = [["Holder", "text", holderName], figure("Connections", "connections", count)];
+  return table([...first, ...(known ? KERNEL_COLUMNS : []), ...columns], rows);
+}
+
+function when(seconds, now) {
+  const title = new Date(1000 * seconds).toLocaleString();
+  return fill(html("span", ""), { title }, [ago(now - 1000 * seconds)]);
+}
+
+function showHolders({ holders, exited, now }) {
   const wanted = byId("filter").value.trim().toLowerCase();
   const matches = (holder) =>
     [holder.name, holder.command, holder.user, holder.unit, workload(holder)].some((text) =>
@@ -231,11 +240,29 @@ function showHolders({ holders, exited }) {
     rows.some((holder) => !holder.managed) && "Counts are lower bounds: the kernel does not list every object.",
   ].filter(Boolean);
   const nobody = empty(wanted ? "No holder matches the filter." : "Nobody holds anything.");
-  show("holders", rows.length ? table(HOLDER_COLUMNS, rows.slice(0, MAX_ROWS)) : nobody, notes.length && note(notes.join(" ")));
+  const booked = [figure("Queues", "queue_bytes", size), figure("Pool", "used_bytes", size)];
+  const listing = rows.length ? holderTable(rows.slice(0, MAX_ROWS), ...booked) : nobody;
+  show("holders", listing, notes.length && note(notes.join(" ")));
 
-  const gone = exited.items.filter(matches).reverse();
+  const gone = exited.items.filter(matches).sort((a, b) => b.exited_at - a.exited_at);
+  const peaks = gone.slice(0, MAX_PAST_ROWS).map((holder) => ({ ...holder, ...holder.peak }));
+  const ended = [figure("Locked", "locked_bytes", size), ["Exited", "number", (each) => when(each.exited_at, now)]];
   byId("exited").parentNode.hidden = !gone.length;
-  show("exited", table(HOLDER_COLUMNS, gone.slice(0, MAX_PAST_ROWS)), moreOf(gone.length, MAX_PAST_ROWS));
+  show("exited", holderTable(peaks, ...ended), moreOf(gone.length, MAX_PAST_ROWS));
+}
+
+function showQuotas(quotas) {
+  const use = (used, limit, format) =>
+    limit == null ? format(used) : [`${format(used)} of ${format(limit)}`, meter(share(used, limit))];
+  const failure = ({ error }) => error && html("small", "toned bad", `rdma.max is not set: ${printable(error)}`);
+  const columns = [
+    ["Subject", "text", (quota) => [html("span", "name", printable(quota.subject)), failure(quota)]],
+    ["Connections", "", (quota) => use(quota.connections, quota.max_connections, count)],
+    ["Memory", "", (quota) => use(quota.used_bytes, quota.limit_bytes, size)],
+  ];
+  const rows = [...quotas].sort((a, b) => Boolean(b.error) - Boolean(a.error) || b.used_bytes - a.used_bytes);
+  byId("quotas").parentNode.hidden = !quotas.length;
+  show("quotas", table(columns, rows.slice(0, MAX_ROWS)), moreOf(quotas.length, MAX_ROWS));
 }
 
 const moreOf = (total, shown) => total > shown && note(`${count(total - shown)} more are not shown.`);
@@ -243,7 +270,7 @@ const moreOf = (total, shown) => total > shown && note(`${count(total - shown)} 
 function showFallbacks({ recent_fallbacks: recent, fallbacks }, now) {
   const columns = [
     ["Holder", "text name", (each) => printable(each.holder)],
-    ["When", "muted", (each) => fill(html("span", ""), { title: clock(1000 * each.time) }, [ago(now - 1000 * each.time)])],
+    ["When", "muted", (each) => when(each.time, now)],
     ["Reason", "", (each) => badge(each.reason, "warn")],
     ["Device", "", (each) => printable(each.device) || null],
     ["Why", "text", (each) => printable(each.detail)],
@@ -295,6 +322,7 @@ function showAll(snapshot) {
   const none = html("div", "card", empty(status.ready ? "This host has no RDMA device." : "Looking for devices."));
   show("devices", devices.items.length ? devices.items.map(deviceCard) : none);
   showHolders(snapshot);
+  showQuotas(status.quotas);
   showFallbacks(status, now);
   showMads(mads);
   document.querySelector("main").hidden = false;
@@ -319,9 +347,10 @@ async function fetchSnapshot() {
 }
 
 function showOutage(error) {
-  const cause = { TimeoutError: `no reply within ${PATIENCE_MS / 1000} s`, TypeError: "it cannot be reached" }[error.name];
+  const causes = { TimeoutError: `no reply within ${PATIENCE_MS / 1000} s`, TypeError: "it cannot be reached" };
+  const cause = causes[error.name] ?? error.message;
   const age = latest ? ` What you see is from ${clock(latest.fetchedAt)}.` : "";
-  show("notice", new Text(`rdmad is not answering: ${cause ?? error.message}.${age} This page keeps trying.`));
+  show("notice", new Text(`rdmad is not answering: ${cause}.${age} This page keeps trying.`));
   showPulse("no answer", "bad");
   document.title = "No answer · rdmad";
 }
