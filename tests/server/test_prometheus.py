@@ -1,0 +1,157 @@
+"""The files in config/ work with a real Prometheus, against what the daemon really exports."""
+
+import contextlib
+import http.client
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+
+from tests.support.daemon import PATIENCE_SECONDS, Daemon, device, eventually
+from tests.support.sysfs import write_device
+
+CONFIG = Path(__file__).parents[2] / "config"
+ALERTS = re.findall(r"- alert: (\w+)", (CONFIG / "alerts.yml").read_text())
+COUNTERS = (
+    "counters/port_rcv_data",
+    "counters/port_xmit_data",
+    "counters/port_rcv_errors",
+    "counters/port_xmit_discards",
+    "counters/symbol_error",
+    "counters/link_downed",
+    "hw_counters/out_of_buffer",
+    "hw_counters/a_vendors_own",
+)
+# For each alert, series with a sample a minute: {series: (values that set it off, values that must not)}.
+STORIES = {
+    "RdmadDown": {'up{job="rdmad"}': ("1x20 0x9", "1x29 0")},
+    "RdmadPortDown": {"rdmad_port_up": ("1x20 0x9", "0x30")},
+    "RdmadDeviceLost": {'rdmad_device_info{device="a"}': ("1x20 stale", "1x20 stale"), "up": ("1x30", "1x20 0x9")},
+    "RdmadDeviceStale": {"rdmad_device_stale": ("0x20 1x9", "0x29 1")},
+    "RdmadDeviceResting": {"rdmad_device_resting": ("0x20 1x9", "0x29 1")},
+    "RdmadLinkFlapping": {"rdmad_infiniband_link_downed_total": ("0+1x30", "7x25 8x4")},
+    "RdmadLinkErrors": {
+        "rdmad_infiniband_symbol_error_total": ("0+5x30", "9x27 12x2"),
+        "rdmad_infiniband_port_errors_received_total": ("0+1x30", "4x30"),
+    },
+    "RdmadDeviceNearlyFull": {
+        "rdmad_device_objects": ("95x30", "95x30"),
+        "rdmad_device_objects_limit": ("99x30", "0x30"),
+    },
+    "RdmadQueueMemoryTight": {
+        "rdmad_queue_memory_used_bytes": ("72x30", "60x30"),
+        "rdmad_queue_memory_limit_bytes": ("100x30", "100x30"),
+    },
+    "RdmadPoolTight": {"rdmad_pool_held_bytes": ("72x30", "60x30"), "rdmad_pool_limit_bytes": ("100x30", "100x30")},
+    "RdmadFallingBack": {
+        'rdmad_fallbacks_total{reason="memlock"}': ("0x25 1x4", "3x30"),
+        'rdmad_fallbacks_total{reason="peer_declined"}': ("0+1x30", "0+1x30"),
+    },
+    "RdmadMadsDropped": {"rdmad_mad_dropped_total": ("0x25 900x4", "900x30")},
+}
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("prometheus") and shutil.which("promtool")), reason="needs prometheus and promtool on PATH"
+)
+
+
+def promtool(*arguments, text=None):
+    command = ["promtool", *arguments]
+    return subprocess.run(command, input=text, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    sysfs = tmp_path_factory.mktemp("sysfs")
+    write_device(sysfs, "mlx5_0", **{f"ports/1/{name}": 7 for name in COUNTERS})
+    with Daemon(device(), "--sysfs", sysfs) as daemon:
+        daemon.open(holder='a "quoted"\\name\n')
+        daemon.fault("sim0", "fail_create", count=3)
+        assert daemon.open(device="sim0")["transport"] == "tcp"
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def query(daemon, tmp_path_factory):
+    """Asks a Prometheus that runs on the example config, and has scraped the daemon often enough to give rates."""
+    folder = tmp_path_factory.mktemp("prometheus")
+    example = (CONFIG / "prometheus.yml").read_text()
+    assert re.findall(r"- targets: (.*)", example) == ['["127.0.0.1:9474"]']
+    (folder / "prometheus.yml").write_text(example.replace("127.0.0.1:9474", daemon.address).replace("15s", "1s"))
+    shutil.copy(CONFIG / "alerts.yml", folder)
+    command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    log = folder / "log"
+
+    def address():
+        assert server.poll() is None, log.read_text()
+        text = log.read_text()
+        return "ready to receive web requests" in text and re.search(r'Listening on"? address=(\S+)', text)
+
+    def ask(expression):
+        with contextlib.closing(http.client.HTTPConnection(found[1], timeout=PATIENCE_SECONDS)) as client:
+            client.request("GET", "/api/v1/query?" + urlencode({"query": expression}))
+            reply = json.load(client.getresponse())
+        assert reply["status"] == "success", (expression, reply)
+        return reply["data"]["result"]
+
+    with (
+        log.open("w") as output,
+        subprocess.Popen([*command, "--web.listen-address=127.0.0.1:0"], cwd=folder, stderr=output) as server,
+    ):
+        try:
+            found = eventually(address)
+            eventually(lambda: ask('sum_over_time(up{job="rdmad"}[1m]) >= 3'))
+            yield ask
+        finally:
+            server.kill()
+
+
+def test_every_query_of_the_dashboard_returns_data(query):
+    dashboard = json.loads((CONFIG / "grafana-dashboard.json").read_text())
+    expressions = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
+    filled_in = [each.replace("$instance", ".*").replace("$__rate_interval", "1m") for each in expressions]
+    assert filled_in and not [each for each in filled_in if not query(each)]
+    metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", dashboard["templating"]["list"][1]["query"]).groups()
+    assert query(metric)[0]["metric"][label]
+
+
+def test_the_alerts_use_only_metrics_that_the_daemon_exports(query):
+    names = set(re.findall(r"\brdmad_\w*[a-z]\b", (CONFIG / "alerts.yml").read_text()))
+    assert names and not [name for name in names if not query(name)]
+
+
+def test_the_example_config_is_valid():
+    done = promtool("check", "config", CONFIG / "prometheus.yml")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("alert", ALERTS)
+def test_an_alert_fires_on_trouble_and_only_then(tmp_path, alert):
+    def case(which, expected):
+        firing = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}}) or vector(0)'
+        return {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": values[which]} for name, values in STORIES[alert].items()],
+            "promql_expr_test": [
+                {"expr": firing, "eval_time": "30m", "exp_samples": [{"labels": "{}", "value": expected}]}
+            ],
+        }
+
+    path = tmp_path / "test.yml"  # JSON is YAML too.
+    path.write_text(json.dumps({"rule_files": [str(CONFIG / "alerts.yml")], "tests": [case(0, 1), case(1, 0)]}))
+    done = promtool("test", "rules", path)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_promtool_finds_nothing_new_in_our_own_names(daemon):
+    done = promtool("check", "metrics", text=daemon.get("/metrics"))
+    findings = (done.stdout + done.stderr).splitlines()
+    assert findings or done.returncode == 0
+    inherited = re.compile(r"rdmad_infiniband_(?!hw_counter)")
+    # The one exception: this name is part of the interface, and means a counter in the sysfs folder hw_counters.
+    accepted = "rdmad_infiniband_hw_counter_total metric name should not include type 'counter'"
+    assert not [line for line in findings if not inherited.match(line) and line != accepted]
