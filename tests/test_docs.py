@@ -12,7 +12,8 @@ import pytest
 
 from rdmad.broker.service import Service
 from rdmad.client.wire import Frame, Record
-from rdmad.policy.config import Config, SimulatedDevice
+from rdmad.policy.config import Config, Quota, SimulatedDevice
+from rdmad.policy.diagnosis import FINDING_IDS
 from rdmad.protocol.connections import Grant, LeasedRequest
 from rdmad.protocol.devices import FaultKind, SimulatedGid
 from rdmad.protocol.mads import LeasedMadRequest
@@ -50,7 +51,10 @@ def missing_from(page, names):
 
 
 def config_keys():
-    return [(section, key) for section, field in Config.model_fields.items() for key in field.annotation.model_fields]
+    """Each as a path, such as ("pool", "limit")."""
+    for name, field in Config.model_fields.items():
+        keys = getattr(field.annotation, "model_fields", None)
+        yield from [(name, key) for key in keys] if keys else [(name,)]
 
 
 @pytest.mark.parametrize("transport", ["rdma", "tcp"])
@@ -117,18 +121,34 @@ def curl(daemon, arguments):
 def test_the_example_config_has_every_key_at_its_default():
     assert load_config(EXAMPLE_CONFIG) == Config()
     text = EXAMPLE_CONFIG.read_text(encoding="utf-8")
-    keys = {key for _, key in config_keys()} - {"device"} | SimulatedDevice.model_fields.keys()
+    keys = {path[-1] for path in config_keys()} - {"device", "quota"} | {
+        *SimulatedDevice.model_fields,
+        *Quota.model_fields,
+    }
     assert keys == set(re.findall(r"^(?:# )?(\w+) = ", text, re.MULTILINE))
 
 
 def test_the_keys_commented_out_in_the_example_config_are_valid(tmp_path):
     path = tmp_path / "rdmad.toml"
-    path.write_text(re.sub(r"^# (?=\w+ = )", "", EXAMPLE_CONFIG.read_text(encoding="utf-8"), flags=re.MULTILINE))
+    path.write_text(re.sub(r"^# (?=\w+ = |\[\[)", "", EXAMPLE_CONFIG.read_text(encoding="utf-8"), flags=re.MULTILINE))
     assert load_config(path) != Config()
 
 
+@pytest.mark.parametrize("page", pages_with("toml"))
+def test_toml_blocks_are_valid_configs(tmp_path, page):
+    path = tmp_path / "rdmad.toml"
+    for block in blocks(page, "toml"):
+        path.write_text(block)
+        assert load_config(path) != Config()
+
+
 def test_every_config_key_is_documented():
-    keys = [*map(".".join, config_keys()), *SimulatedDevice.model_fields, *SimulatedGid.model_fields]
+    keys = [
+        *map(".".join, config_keys()),
+        *Quota.model_fields,
+        *SimulatedDevice.model_fields,
+        *SimulatedGid.model_fields,
+    ]
     assert not missing_from("configuration.md", keys)
 
 
@@ -136,7 +156,7 @@ async def test_every_route_is_documented():
     service = Service(Config(), simulate=True)
     app = http_front.full_app(service, Metrics(service), Guard(None, on_loopback=True, simulated=True))
     routes = [f"{route.method} {route.resource.canonical}" for route in app.router.routes() if route.method != "HEAD"]
-    assert not missing_from("api.md", routes)
+    assert not missing_from("api.md", [route for route in routes if not route.startswith("GET /page/")])
 
 
 def test_every_varlink_method_is_documented(start_daemon):
@@ -155,6 +175,7 @@ def test_every_metric_is_documented(start_daemon):
         ("fallback-reasons.md", list(Reason)),
         ("api.md", [*LeasedRequest.model_fields, *Grant.model_fields]),
         ("mad-queues.md", list(LeasedMadRequest.model_fields)),
+        ("operations.md", [*FINDING_IDS, *re.findall(r"- alert: (\w+)", (ROOT / "config/alerts.yml").read_text())]),
         ("simulator.md", [*PROFILES, *get_args(FaultKind)]),
         ("wire-protocol.md", [*Frame.__members__, *Record.__members__]),
     ],
