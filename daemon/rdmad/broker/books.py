@@ -1,6 +1,5 @@
 """The broker's tables, and the few changes that keep them in step with the ledger."""
 
-import itertools
 import secrets
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Literal
 from rdmad.broker.events import Events
 from rdmad.broker.records import Holder, Post, Record, Seat, Wants
 from rdmad.devices.placement import Hints
+from rdmad.host.database import PortDowns
 from rdmad.host.process import Facts
 from rdmad.policy.config import Config
 from rdmad.policy.deadlines import Deadlines
@@ -26,6 +26,7 @@ Due = (
     tuple[Literal["lease", "offer", "wait"], Record]
     | tuple[Literal["spares"], Holder]
     | tuple[Literal["rest", "admit"], Post]
+    | tuple[Literal["store"], None]
 )
 
 
@@ -44,7 +45,13 @@ class Books:
         self.events = Events()
         self.deadlines: Deadlines[Due] = Deadlines()
         self.on_deadline: Callable[[float], None] = lambda due: None
-        self.serials = itertools.count(1)
+        self.last_serial = 0
+        # What is yet to be stored. `flush` writes it, if there is a database.
+        self.changed: dict[Record, None] = {}
+        self.dead_rows: list[tuple[int]] = []
+        self.port_downs: PortDowns = {}
+        self.flush: Callable[[], None] = self._forget_changes
+        self.storage_failure: str | None = None
         # Random for each run, so that no id is ever used twice.
         self._run = secrets.token_hex(5)
         self._holder_of: dict[HolderAccount, Holder] = {}
@@ -52,12 +59,28 @@ class Books:
         self.ledger = Ledger(
             config.sizing.queue_memory.of(host_bytes),
             config.pool.limit.of(host_bytes),
-            (f"{self._run}-s{serial}" for serial in self.serials),
+            lambda: f"{self._run}-s{self.next_serial()}",
             self._note_release,
         )
 
+    def next_serial(self) -> int:
+        self.last_serial += 1
+        return self.last_serial
+
+    def reconfigure(self, config: Config) -> None:
+        """A lowered limit takes nothing from anybody. It only refuses more."""
+        self.config = config
+        self.ledger.queues.limit_bytes = config.sizing.queue_memory.of(self.host_bytes)
+        self.ledger.slabs.limit_bytes = config.pool.limit.of(self.host_bytes)
+        self.quotas = [Quota.of(each, self.host_bytes) for each in config.quota]
+        for holder in self.holders.values():
+            holder.account.set_quotas(self.quotas_of(holder))
+        for post in self.posts.values():
+            post.gate.slots = config.admission.setups_per_device
+            self.set_deadline(("admit", post), 0)
+
     def new_id(self) -> tuple[int, str]:
-        serial = next(self.serials)
+        serial = self.next_serial()
         return serial, f"{self._run}-{serial}"
 
     def set_deadline(self, what: Due, after_seconds: float) -> None:
@@ -69,7 +92,7 @@ class Books:
         if name not in self.holders:
             if len(self.holders) >= MAX_HOLDERS:
                 raise Unavailable(f"there are {MAX_HOLDERS} holders already")
-            holder = self.holders[name] = Holder(next(self.serials), name, pid, uid)
+            holder = self.holders[name] = Holder(self.next_serial(), name, pid, uid)
             self._holder_of[holder.account] = holder
             holder.account.set_quotas(self.quotas_of(holder))
         return self.holders[name]
@@ -98,10 +121,14 @@ class Books:
             self.forget_if_idle(holder)
             raise Unavailable(f"there are {MAX_CONNECTIONS} connections already")
         record = Record(*self.new_id(), holder, wants, hints, Holding(holder.account), ttl_seconds)
+        self.enter(record)
+        return record
+
+    def enter(self, record: Record) -> None:
+        holder = record.holder
         self.records[record.id] = record
         holder.records[record] = None
         holder.peak_connections = max(holder.peak_connections, len(holder.records))
-        return record
 
     def remove_record(self, record: Record) -> None:
         self.unseat(record)
@@ -123,6 +150,7 @@ class Books:
         self.set_on_tcp(record, False)
 
     def unseat(self, record: Record) -> None:
+        self.changed[record] = None
         if record.seat:
             del record.seat.post.records[record]
             self.ledger.release_qp(record.holding)
@@ -131,10 +159,12 @@ class Books:
     def set_on_tcp(self, record: Record, on_tcp: bool) -> None:
         self.tcp_connections += on_tcp - record.on_tcp
         record.on_tcp = on_tcp
+        self.changed[record] = None
 
     def release_blocks(self, record: Record) -> None:
         self.ledger.release_blocks(record.holding)
         record.blocks_rung = None
+        self.changed[record] = None
         if record.holder.account.pool.spares and ("spares", record.holder) not in self.deadlines:
             self.set_deadline(("spares", record.holder), SPARE_SLAB_SECONDS)
 
@@ -142,8 +172,15 @@ class Books:
         if slab.fetched:
             self._released.setdefault(self._holder_of[account], []).append(slab.id)
 
-    def announce_released_slabs(self) -> None:
-        """Their memory comes back only when the holder unmaps them."""
+    def _forget_changes(self) -> None:
+        self.changed.clear()
+        self.port_downs.clear()
+
+    def store(self) -> None:
+        """Ends every operation."""
+        if self.changed or self.dead_rows or self.port_downs:
+            self.flush()
+        # A released slab's memory comes back only when its holder unmaps it.
         while self._released:
             holder, slabs = self._released.popitem()
             self.events.publish(Event(kind="slabs_released", holder=holder.name, slabs=slabs))

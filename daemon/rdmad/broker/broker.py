@@ -19,7 +19,7 @@ from rdmad.protocol.errors import Conflict, Invalid, NotFound, Refused, Unavaila
 from rdmad.protocol.events import Event
 from rdmad.protocol.reasons import HALVING_REASONS, Reason, Refusal
 from rdmad.protocol.text import size_text
-from rdmad.protocol.usage import Pin
+from rdmad.protocol.usage import Pin, Reattachment
 
 MAX_DEADLINES_AT_ONCE = 256
 MAX_PINS_PER_HOLDER = 65_536
@@ -35,7 +35,7 @@ class Broker:
 
     def _finish(self) -> None:
         self.walks.admit()
-        self.books.announce_released_slabs()
+        self.books.store()
 
     def open(
         self, holder: Holder, request: Request, route: Route | None = None, ttl_seconds: float | None = None
@@ -43,13 +43,18 @@ class Broker:
         """While `record.walk` is set, the record waits for admission. The same holds for `refuse` and `retry`."""
         wants = wants_of(request, self.books.config.sizing)
         record = self.books.add_record(holder, wants, Hints(route, holder.facts.numa_node), ttl_seconds)
-        self.renew(record, ttl_seconds)
+        self._set_lease(record)
         self.walks.start(record)
         self._finish()
         return record
 
     def renew(self, record: Record, ttl_seconds: float | None) -> None:
         record.ttl_seconds = ttl_seconds or record.ttl_seconds
+        self._set_lease(record)
+        self.books.changed[record] = None
+        self._finish()
+
+    def _set_lease(self, record: Record) -> None:
         if record.ttl_seconds:
             self.books.set_deadline(("lease", record), record.ttl_seconds)
 
@@ -189,6 +194,18 @@ class Broker:
         self.books.remove_holder(holder)
         self.on_exit(holder)
         self.books.events.publish(Event(kind="holder_exited", holder=holder.name, connections=connections))
+        self._finish()
+
+    def reattach(self, holder: Holder, held: Reattachment) -> None:
+        for connection_id in held.connections:
+            if (record := self.books.records.get(connection_id)) and record.holder is holder:
+                record.is_unclaimed = False
+        for pin in held.pins[: MAX_PINS_PER_HOLDER - len(holder.account.pins)]:
+            if device := self.devices.by_id.get(pin.device_id):
+                self.books.ledger.add_pin(holder.account, pin.id, device.account, pin.size_bytes)
+        if held.last:
+            for record in [record for record in holder.records if record.is_unclaimed]:
+                self._close(record)
         self._finish()
 
     def pin(self, holder: Holder, pin: Pin) -> None:

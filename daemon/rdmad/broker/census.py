@@ -101,7 +101,7 @@ class Census:
     def _depart(self, name: str, managed: Holder | None, seen: Sighting | None) -> None:
         if seen:
             seen.objects = {}
-        self.departed.append(Entry(next(self._books.serials), name, managed, seen, time.time()))
+        self.departed.append(Entry(self._books.next_serial(), name, managed, seen, time.time()))
 
     async def run(self, after: asyncio.Event) -> None:
         await after.wait()
@@ -155,7 +155,7 @@ class Census:
             if owner in (_ALWAYS_THERE, os.getpid()) or (look and look.facts.started is None):
                 continue
             if owner not in self._sightings and len(self._sightings) < MAX_SIGHTINGS:
-                self._sightings[owner] = Sighting(next(self._books.serials), owner)
+                self._sightings[owner] = Sighting(self._books.next_serial(), owner)
             with contextlib.suppress(KeyError):
                 sighting = self._sightings[owner]
                 sighting.objects = objects

@@ -35,7 +35,7 @@ class DeviceChanges:
 
     def device_added(self, device: Device) -> None:
         books = self._books
-        books.posts[device.id] = Post(next(books.serials), device, Gate(books.config.admission.setups_per_device))
+        books.posts[device.id] = Post(books.next_serial(), device, Gate(books.config.admission.setups_per_device))
         self._announce("device_added", device)
 
     def device_ready(self, device: Device) -> None:
@@ -61,7 +61,7 @@ class DeviceChanges:
             books.ledger.forget_device(holder.account, device.account)
         self._forget_steps(device.name)
         self._walks.admit(post)
-        books.announce_released_slabs()
+        books.store()
 
     def port_changed(self, device: Device, before: Port | None, after: Port) -> None:
         post = self._books.posts[device.id]
@@ -76,6 +76,9 @@ class DeviceChanges:
                 self._walks.leave_gate(record, post)
             elif not record.wants.will_confirm:
                 record.state = "active"
+        if records and not is_up(after):
+            # One row says it for all of them.
+            self._books.port_downs[device.id, after.number] = self._books.clock()
         self._announce("port_up" if is_up(after) else "port_down", device, after.number, len(records))
         self._walks.admit()
-        self._books.announce_released_slabs()
+        self._books.store()

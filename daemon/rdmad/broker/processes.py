@@ -5,7 +5,7 @@ import os
 
 from rdmad.broker.broker import Broker
 from rdmad.broker.records import Holder
-from rdmad.host.process import Credentials, read_facts
+from rdmad.host.process import Credentials, Facts, read_facts
 from rdmad.protocol.errors import Unavailable
 
 NAME_PREFIX = "pid:"
@@ -34,6 +34,16 @@ class Processes:
         holder = books.holders.get(holder_name(peer.pid)) or self._watch(peer)
         books.learn(holder, facts)
         self._read_at[holder] = books.clock()
+        return holder
+
+    def adopt(self, pid: int, uid: int, facts: Facts) -> Holder | None:
+        """A holder from before a restart. None if it has just exited."""
+        try:
+            holder = self._watch(Credentials(pid, uid, 0))
+        except Unavailable:
+            return None
+        self._broker.books.learn(holder, facts)
+        self._read_at[holder] = self._broker.books.clock()
         return holder
 
     def _watch(self, peer: Credentials) -> Holder:

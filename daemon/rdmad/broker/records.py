@@ -143,3 +143,5 @@ class Record:
     was_active: bool = False
     blocks_rung: Rung | None = None  # The rung that its blocks were taken for.
     keeps_blocks: bool = False  # Through refusals, because it means to return to RDMA.
+    is_stored: bool = False
+    is_unclaimed: bool = False  # It is from before a restart, and its holder has not said that it still has it.

@@ -16,6 +16,8 @@ from rdmad.broker.cgroup_limits import CgroupLimits
 from rdmad.broker.mads.subscriptions import Subscriptions
 from rdmad.broker.processes import NAME_PREFIX, Processes
 from rdmad.broker.records import Holder
+from rdmad.broker.storage import start
+from rdmad.broker.storage.journal import Stored
 from rdmad.broker.views import VERSION
 from rdmad.devices.placement import open_ports
 from rdmad.devices.routing import Router
@@ -31,20 +33,26 @@ from rdmad.protocol.errors import Invalid
 from rdmad.protocol.events import Event
 
 MAX_RECENT_FALLBACKS = 50
+STALL_SECONDS = 300
 
 
 class Service:
-    def __init__(self, config: Config, *, simulate: bool, captured_sysfs: Path | None = None) -> None:
+    def __init__(
+        self, config: Config, *, simulate: bool, captured_sysfs: Path | None = None, stored: Stored | None = None
+    ) -> None:
         host_bytes = host_memory_bytes()
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
+        self._ran_deadlines_at = self._loop.time()
         self.broker = Broker(config, host_bytes, self._loop.time)
         self.books = self.broker.books
         self.books.on_deadline = self._wake_by
         self.processes = Processes(self.broker)
-        reserve_bytes = min(config.pool.reserve.of(host_bytes), config.pool.limit.of(host_bytes))
-        self.reserve = Reserve(0 if config.monitor_only else reserve_bytes, huge_pages=config.pool.huge_pages)
+        self._stored = stored
+        if stored:
+            start.load(self.broker, stored)
+        self.reserve = Reserve()
         self.simulator = Simulator(self.broker.devices, config.simulate.device, host_bytes) if simulate else None
         self.scanner: Scanner | None = None
         if captured_sysfs:
@@ -59,6 +67,24 @@ class Service:
         self._scanned = self.scanner.scanned_once if self.scanner else self.reserve.filled_once
         self.ready = asyncio.Event()
         self._router = Router()
+        self.reconfigure(config)
+
+    def reconfigure(self, config: Config) -> None:
+        self.books.reconfigure(config)
+        self.broker.devices.config = config
+        self.mads.reconfigure()
+        self.cgroup_limits.check_now.set()
+        reserve_bytes = min(config.pool.reserve.of(self.books.host_bytes), self.books.ledger.slabs.limit_bytes)
+        self.reserve.resize(0 if config.monitor_only else reserve_bytes, huge_pages=config.pool.huge_pages)
+
+    def why_stalled(self) -> str | None:
+        """A stuck device is no stall: it is marked stale, and a restart would not cure it."""
+        now, due = self._loop.time(), self.books.deadlines.earliest()
+        if self.ready.is_set() and due is not None and now > max(due, self._ran_deadlines_at) + STALL_SECONDS:
+            return "leases and offers are not being expired"
+        if self.scanner and now > self.scanner.scan_started_at + STALL_SECONDS:
+            return "the scan of the devices has not come round"
+        return None
 
     async def run_until(self, stop: asyncio.Event, *fronts: Coroutine[Any, Any, None]) -> None:
         """If one of the tasks fails, all end: a daemon that is half alive helps nobody."""
@@ -79,6 +105,8 @@ class Service:
     async def _become_ready(self) -> None:
         await self.reserve.filled_once.wait()
         await self.cgroup_limits.applied_once.wait()
+        if self._stored:
+            await start.restore_all(self.broker, self.processes, self._stored)
         self.ready.set()
 
     def _remember_fallback(self, event: Event) -> None:
@@ -123,6 +151,7 @@ class Service:
 
     def _on_timer(self) -> None:
         self._timer, self._timer_due = None, math.inf
+        self._ran_deadlines_at = self._loop.time()
         try:
             self.broker.run_deadlines()
         finally:

@@ -6,7 +6,7 @@ from rdmad.broker.books import Books
 from rdmad.broker.records import Holder, Record, Seat
 from rdmad.devices.device import CallFailed, Device
 from rdmad.policy.ladder import Rung, classify
-from rdmad.policy.ledger import Ask
+from rdmad.policy.ledger import Ask, Price
 from rdmad.policy.pool import Plan
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.verbs.interface import Caps
@@ -14,6 +14,11 @@ from rdmad.verbs.interface import Caps
 
 def caps_of(record: Record, seat: Seat) -> Caps:
     return Caps(*seat.rung, seat.inline, record.wants.send_sge, record.wants.recv_sge)
+
+
+def price_of(record: Record, seat: Seat) -> Price:
+    wants = record.wants
+    return seat.post.device.price(caps_of(record, seat), 0 if wants.pooled else sum(seat.rung) * wants.block_size)
 
 
 def memlock_of(holder: Holder, device: Device) -> int | None:
@@ -59,7 +64,7 @@ def try_rung(books: Books, record: Record, seat: Seat, *, take: bool) -> Seat | 
     blocks = rung.send_wr + rung.recv_wr
     ask = Ask(
         device.account,
-        device.price(caps, 0 if wants.pooled else blocks * wants.block_size),
+        price_of(record, seat),
         wants.block_size,
         blocks if wants.pooled else 0,
         is_last_rung(books, rung),

@@ -94,7 +94,7 @@ def grant(record: Record) -> Grant:
             port=seat.port,
             other_ports=seat.other_ports,
             lid=port.lid,
-            gid=seat.gid.address.compressed,
+            gid=seat.gid.text,
             gid_index=seat.gid.index,
             gid_stale=seat.gid not in port.gids,
             mtu=port.mtu,

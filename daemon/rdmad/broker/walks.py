@@ -133,6 +133,7 @@ class Walks:
     def activate(self, record: Record, seat: Seat) -> None:
         self.leave_gate(record, seat.post)
         record.state, record.was_active = "active", True
+        self._books.changed[record] = None
         seat.post.failures = 0
 
     def evict(self, record: Record, refusal: Refusal, *, announce: bool = True) -> None:

@@ -53,7 +53,7 @@ class Adapter:
         self.device = device
         self.profile = profile_of(device.driver)
         self.users: set[object] = set()
-        self.pin_ids: set[str] = set()
+        self.pins: dict[str, int] = {}  # The size of each registration of the program's own memory, by its id.
         self.is_closed = False
         self._context: Context | None = None
         self._regions: set[Region] = set()
@@ -134,6 +134,9 @@ class Holdings:
         self.slabs: dict[str, Slab] = {}
         self.adapters: dict[str, Adapter] = {}
         self.sessions: set[object] = set()
+        self.booked: set[tuple[str, str]] = (
+            set()
+        )  # What the daemon may have in its books: (the call that frees it, id).
         self.lock = threading.Lock()
 
     def adapter_for(self, device: Device, user: object) -> Adapter:

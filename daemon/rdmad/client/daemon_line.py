@@ -25,6 +25,10 @@ class NoDaemon(Error):
         self.errno = error_number
 
 
+class NoAnswer(NoDaemon):
+    """The daemon is there, but hangs."""
+
+
 def _connect(path: str) -> socket.socket:
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
@@ -89,7 +93,7 @@ class DaemonLine:
             raise
         except TimeoutError:
             self.close()
-            raise NoDaemon(f"rdmad gave no answer within {seconds:.3g} s") from None
+            raise NoAnswer(f"rdmad gave no answer within {seconds:.3g} s") from None
         except BaseException:
             self.close()
             raise

@@ -42,7 +42,7 @@ class Lease:
         self.grant = self.without_rdma(why.reason, f"On TCP ({why.reason}): {why.detail}.")
 
     async def _ask(self, method: str, parameters: Mapping[str, object], *, in_setup: bool = True) -> None:
-        call = self.session.setup_call if in_setup else self.session.call
+        call = self.session.lines.setup_call if in_setup else self.session.lines.call
         try:
             reply = await call(method, {"id": self._id, **parameters}, self._call_seconds)
         except Refused as refused:
@@ -50,12 +50,14 @@ class Lease:
         else:
             self.grant = Grant.model_validate(reply["connection"])
             self._id = self.grant.id
+            self.session.holdings.booked.add(("Close", self._id))
 
     async def _open_or_retry(self, peer: str, avoid: list[str]) -> None:
         if self._id:
             try:
                 await self._ask("Retry", {"peer": peer, "avoid": avoid})
             except NotFound:
+                self.session.holdings.booked.discard(("Close", self._id))
                 self._id = None  # The daemon has lost its books.
             else:
                 return
@@ -67,12 +69,13 @@ class Lease:
         try:
             async with asyncio.timeout(self._slot_seconds):
                 await session.tried_to_subscribe.wait()
-                await session.setup_slots.acquire()
+                await session.lines.setup_slots.acquire()
         except TimeoutError:
-            if session.tried_to_subscribe.is_set():
-                self._settle(Refusal(Reason.BUSY, "this process has too many setups in flight"))
-            else:
-                self._settle(Refusal(Reason.NO_DAEMON, f"rdmad gave no answer within {self._slot_seconds:.3g} s"))
+            why = Refusal(Reason.BUSY, "this process has too many setups in flight")
+            if not session.tried_to_subscribe.is_set():
+                why = Refusal(Reason.NO_DAEMON, f"rdmad gave no answer within {self._slot_seconds:.3g} s")
+                session.lines.note_hang(why.detail)
+            self._settle(why)
             return None
         try:
             await self._open_or_retry(str(self._request.peer or peer), avoid)
@@ -91,7 +94,7 @@ class Lease:
             await self.leave_rdma(why, keep_blocks=None)  # Else the offer holds its setup slot until it lapses.
             self._settle(why)
         finally:
-            session.setup_slots.release()
+            session.lines.setup_slots.release()
         return None
 
     async def _take_offer(self) -> Link | None:

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import os
 import random
-from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 from rdmad.client import adapter
 from rdmad.client.adapter import Holdings, Slab
 from rdmad.client.buffers import map_slab
-from rdmad.client.daemon_line import ANSWER_SECONDS, DaemonLine, NoDaemon
+from rdmad.client.daemon_line import ANSWER_SECONDS, DaemonLine, NoAnswer, NoDaemon
+from rdmad.client.daemon_lines import DaemonLines
 from rdmad.client.station import Station
 from rdmad.client.waiting import Signal, spawn
 from rdmad.policy.backoff import full_jitter_seconds
@@ -21,9 +21,6 @@ from rdmad.protocol.paths import daemon_sockets
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.protocol.usage import MAX_IDS_IN_ONE_CALL
 
-# Each has a socket of its own, so a call that waits for admission never sits in front of a confirm.
-MAX_SETUPS_AT_ONCE = 4
-MAX_OTHER_CALLS_AT_ONCE = 2
 # Devices and spare slabs are kept this long after the last connection, in case another follows.
 IDLE_SECONDS = 10
 LAST_RELEASES_SECONDS = 2
@@ -53,14 +50,13 @@ class Session:
         self.holdings = adapter.by_daemon.setdefault(paths, Holdings())
         self.holdings.sessions.add(self)
         self.stations: dict[str, Station] = {}
-        self.setup_slots = asyncio.Semaphore(MAX_SETUPS_AT_ONCE)
+        self.lines = DaemonLines(paths, self._subscribe_anew)
         self.tried_to_subscribe = asyncio.Event()
         self.registering = asyncio.Lock()
-        self._other_slots = asyncio.Semaphore(MAX_OTHER_CALLS_AT_ONCE)
         self._fetching = asyncio.Lock()
         self._tenants: set[Tenant] = set()
         self._tenants_changed = Signal()
-        self._idle_lines: list[DaemonLine] = []
+        self._event_line: DaemonLine | None = None
         self._owed: dict[tuple[str, str], None] = {}  # Releases that the daemon was not there to hear.
         self._closings: set[asyncio.Task[None]] = set()
         self._key = (asyncio.get_running_loop(), paths)
@@ -81,44 +77,38 @@ class Session:
         self._tenants.discard(tenant)
         self._tenants_changed.notify()
 
-    @contextlib.contextmanager
-    def _line(self) -> Iterator[DaemonLine]:
-        while self._idle_lines and not self._idle_lines[-1].is_open:
-            self._idle_lines.pop().close()
-        line = self._idle_lines.pop() if self._idle_lines else DaemonLine(self.paths)
-        try:
-            yield line
-        finally:
-            if self in self.holdings.sessions:
-                self._idle_lines.append(line)
-            else:
-                line.close()
+    def _subscribe_anew(self) -> None:
+        """The answer to that shows that the daemon is back, and starts the catching up."""
+        self.tried_to_subscribe.set()
+        if self._event_line:
+            self._event_line.close()
 
-    async def setup_call(self, method: str, parameters: Mapping[str, object], seconds: float) -> dict[str, Any]:
-        """For the holder of one of `setup_slots`."""
-        with self._line() as line:
-            return await line.call(method, parameters, seconds)
-
-    async def call(
-        self, method: str, parameters: Mapping[str, object], seconds: float = ANSWER_SECONDS
-    ) -> dict[str, Any]:
+    async def pin(self, pin_id: str, device_id: str, size_bytes: int) -> None:
+        """Traffic does not stop for want of a daemon. It hears of the pin when it is back."""
+        self.holdings.booked.add(("Unpin", pin_id))
         try:
-            async with asyncio.timeout(seconds), self._other_slots:
-                return await self.setup_call(method, parameters, seconds)
-        except TimeoutError:
-            raise NoDaemon(f"rdmad gave no answer within {seconds:.3g} s") from None
+            await self.lines.call("Pin", {"id": pin_id, "device_id": device_id, "size_bytes": size_bytes})
+        except NoAnswer:
+            pass  # It may yet be entered.
+        except NoDaemon:
+            self.holdings.booked.discard(("Unpin", pin_id))
 
     async def release(self, method: str, object_id: str, seconds: float = ANSWER_SECONDS) -> None:
         """Close or Unpin. If the daemon is away, it hears of it when it is back."""
-        self._owed[method, object_id] = None
-        with contextlib.suppress(NoDaemon):
-            with contextlib.suppress(Problem):
-                await self.call(method, {"id": object_id}, seconds)
-            self._owed.pop((method, object_id), None)
+        key = (method, object_id)
+        if key in self.holdings.booked or key in self._owed:
+            self.holdings.booked.discard(key)
+            self._owed[key] = None
+            with contextlib.suppress(NoDaemon):
+                with contextlib.suppress(Problem):
+                    await self.lines.call(method, {"id": object_id}, seconds)
+                self._owed.pop(key, None)
 
     async def station(self, device_id: str, seconds: float) -> Station:
         if device_id not in self.stations:
-            device = Device.model_validate((await self.setup_call("GetDevice", {"name": device_id}, seconds))["device"])
+            device = Device.model_validate(
+                (await self.lines.setup_call("GetDevice", {"name": device_id}, seconds))["device"]
+            )
             if device_id not in self.stations:
                 self.stations[device_id] = Station(self.holdings.adapter_for(device, self))
         return self.stations[device_id]
@@ -128,7 +118,7 @@ class Session:
         if slab_id not in slabs:
             async with self._fetching:
                 if slab_id not in slabs:
-                    with self._line() as line:
+                    with self.lines.line() as line:
                         await line.call("FetchSlab", {"id": slab_id}, seconds)
                         descriptor = line.take_descriptor()
                     try:
@@ -138,7 +128,7 @@ class Session:
         return slabs[slab_id]
 
     def _is_needed(self) -> bool:
-        return bool(self._tenants) or any(station.adapter.pin_ids for station in self.stations.values())
+        return bool(self._tenants) or any(station.adapter.pins for station in self.stations.values())
 
     async def _live(self) -> None:
         listening = spawn(self._listen())
@@ -164,15 +154,14 @@ class Session:
             if not self.holdings.sessions:
                 for slab_id in list(self.holdings.slabs):
                     self.holdings.release_slab(slab_id)
-            while self._idle_lines:
-                self._idle_lines.pop().close()
+            self.lines.close()
 
     def _close_station(self, device_id: str) -> None:
         async def close(station: Station) -> None:
             await station.close(_REMOVED)
             if self.holdings.leave_adapter(station.adapter, self):
                 await station.adapter.run(station.adapter.close)
-                for pin_id in list(station.adapter.pin_ids):
+                for pin_id in list(station.adapter.pins):
                     await self.release("Unpin", pin_id)
 
         if station := self.stations.pop(device_id, None):
@@ -186,9 +175,11 @@ class Session:
         while True:
             try:
                 with contextlib.closing(DaemonLine(self.paths)) as line:
+                    self._event_line = line
                     async for reply in line.stream("Subscribe", {}):
                         event = Event.model_validate(reply["event"])
                         if event.kind == "subscribed":
+                            self.lines.hang = None
                             if self.tried_to_subscribe.is_set():
                                 await self._catch_up()
                             self.tried_to_subscribe.set()
@@ -210,6 +201,10 @@ class Session:
                 )
             case "device_removed":
                 self._close_station(event.device_id or "")
+            case "offer_lapsed" if event.connection and ("Close", event.connection) not in self.holdings.booked:
+                # Its answer never reached us, as when the call that asked for it was cancelled.
+                self._owed["Close", event.connection] = None
+                spawn(self.release("Close", event.connection))
             case "slabs_released":
                 for slab_id in event.slabs or ():
                     self.holdings.release_slab(slab_id)
@@ -228,17 +223,36 @@ class Session:
                 if index not in present:
                     self._close_station(device_id)
 
+    async def _reattach(self) -> None:
+        """For the whole process, since that is what the daemon knows as the holder."""
+        holdings = self.holdings
+        pins = [
+            {"id": pin_id, "device_id": device_id, "size_bytes": size_bytes}
+            for device_id, each in holdings.adapters.copy().items()
+            for pin_id, size_bytes in each.pins.copy().items()
+        ]
+        holdings.booked.update(("Unpin", str(pin["id"])) for pin in pins)
+        connections = [name for method, name in holdings.booked.copy() if method == "Close"]
+        held: dict[str, list[Any]] = {"connections": connections, "slabs": list(holdings.slabs), "pins": pins}
+        starts = range(0, max(1, *map(len, held.values())), MAX_IDS_IN_ONE_CALL)
+        for start in starts:
+            part = {name: items[start : start + MAX_IDS_IN_ONE_CALL] for name, items in held.items()}
+            reply = await self.lines.call("Reattach", {**part, "last": start == starts[-1]})
+            self._on_event(Event(kind="slabs_released", slabs=reply["released"]))
+        # A buffer that was let go of meanwhile may have been entered after its Unpin.
+        live = {pin_id for each in holdings.adapters.copy().values() for pin_id in each.pins.copy()}
+        for pin_id in {str(pin["id"]) for pin in pins} - live:
+            holdings.booked.add(("Unpin", pin_id))
+            await self.release("Unpin", pin_id)
+
     async def _catch_up(self) -> None:
         """Makes up for the events that were missed."""
         for method, object_id in list(self._owed):
             await self.release(method, object_id)
-        mapped = list(self.holdings.slabs)
-        for start in range(0, len(mapped), MAX_IDS_IN_ONE_CALL):
-            reply = await self.call("CheckSlabs", {"slabs": mapped[start : start + MAX_IDS_IN_ONE_CALL]})
-            self._on_event(Event(kind="slabs_released", slabs=reply["released"]))
+        await self._reattach()
         for device_id in list(self.stations):
             try:
-                device = Device.model_validate((await self.call("GetDevice", {"name": device_id}))["device"])
+                device = Device.model_validate((await self.lines.call("GetDevice", {"name": device_id}))["device"])
             except NotFound:
                 self._close_station(device_id)
                 continue

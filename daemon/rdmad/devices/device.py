@@ -37,7 +37,7 @@ class Device(ABC):
         self.unusable_because: str | None = "it has not been probed yet"
         self.limits = UNKNOWN_DRIVER.limits
         self.probed = Probed()
-        self.account = DeviceAccount()
+        self.account = DeviceAccount(device_id)
         self.price = functools.lru_cache(MAX_PRICES_CACHED)(self._price)
 
     def set_limits(self, limits: Limits) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -53,6 +54,7 @@ class Scanner:
         """With no `list_links`, `root` is a captured tree."""
         self.scanned_once = asyncio.Event()
         self.failure: str | None = None
+        self.scan_started_at = math.inf
         self._pool = pool
         self._root = root
         self._list_links = list_links
@@ -84,6 +86,7 @@ class Scanner:
 
     async def scan(self, *, changed: bool) -> None:
         self._polls += 1
+        self.scan_started_at = asyncio.get_running_loop().time()
         if changed or self._polls % LIST_EVERY_POLLS == 0:
             try:
                 self._reconcile(await asyncio.wrap_future(self._threads.submit(self._find_devices)))

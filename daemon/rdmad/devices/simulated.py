@@ -35,10 +35,14 @@ def _profile(settings: config.SimulatedDevice) -> Profile:
 class SimulatedDevice(Device):
     simulated = True
 
-    def __init__(self, settings: config.SimulatedDevice, position: int, host_bytes: int) -> None:
+    def __init__(
+        self, settings: config.SimulatedDevice, position: int, host_bytes: int, incarnation: str = "0"
+    ) -> None:
+        # The same settings give the same id after a restart, so that stored connections find their device.
+        device_id = f"simulated-{settings.name}-{zlib.crc32(repr(settings).encode()):08x}-{incarnation}"
         self._guid_number = 0x0200_5349 << 32 | zlib.crc32(settings.name.encode()) & ~0xF
         guid = IPv6Address(self._guid_number).exploded[20:]
-        super().__init__(f"simulated-{secrets.token_hex(6)}", settings.name, guid, settings.profile, _profile(settings))
+        super().__init__(device_id, settings.name, guid, settings.profile, _profile(settings))
         self.settings = settings
         self.position = position
         self.numa_node = settings.numa_node
@@ -172,7 +176,9 @@ class Simulator:
 
     def _restore(self, device: SimulatedDevice) -> None:
         if device.id not in self._pool.by_id:
-            anew = self.devices[device.name] = SimulatedDevice(device.settings, device.position, self._host_bytes)
+            anew = self.devices[device.name] = SimulatedDevice(
+                device.settings, device.position, self._host_bytes, secrets.token_hex(4)
+            )
             anew.name = device.name
             self._pool.add(anew)
             return

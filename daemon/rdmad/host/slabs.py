@@ -39,12 +39,18 @@ def make_slab(huge_pages: bool) -> SlabMemory:
 
 
 class Reserve:
-    def __init__(self, target_bytes: int, *, huge_pages: bool) -> None:
-        self.target_slabs = target_bytes // SLAB_BYTES
-        self.huge_pages = huge_pages
+    def __init__(self) -> None:
+        self.target_slabs = 0
+        self.huge_pages = False
         self.slabs: deque[SlabMemory] = deque()
         self.filled_once = asyncio.Event()
         self._drawn_on = asyncio.Event()
+
+    def resize(self, target_bytes: int, *, huge_pages: bool) -> None:
+        self.target_slabs, self.huge_pages = target_bytes // SLAB_BYTES, huge_pages
+        while len(self.slabs) > self.target_slabs:
+            os.close(self.slabs.pop().descriptor)
+        self._drawn_on.set()
 
     async def take(self, *, from_reserve: bool) -> int:
         """A descriptor that the caller must close."""

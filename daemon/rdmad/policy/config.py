@@ -59,6 +59,13 @@ class Http(Input):
     listen: Address = "127.0.0.1:9474"
     token_file: Path | None = None
     metrics_listen: Address | None = None
+    allowed_hosts: list[Id] = []
+    tls_certificate: Path | None = None
+    tls_key: Path | None = None
+
+
+class Socket(Input):
+    group: Id | None = None
 
 
 class Sizing(Input):
@@ -174,6 +181,7 @@ class Simulate(Input):
 class Config(Input):
     monitor_only: Flag = False
     http: Http = Field(default_factory=Http)
+    socket: Socket = Field(default_factory=Socket)
     sizing: Sizing = Field(default_factory=Sizing)
     pool: Pool = Field(default_factory=Pool)
     admission: Admission = Field(default_factory=Admission)

@@ -20,6 +20,9 @@ class Deadlines(Generic[KeyT]):
     def __contains__(self, key: KeyT) -> bool:
         return key in self._live
 
+    def due(self, key: KeyT) -> float | None:
+        return self._live[key][0] if key in self._live else None
+
     def set(self, key: KeyT, due: float) -> None:
         entry = self._live[key] = (due, next(self._order), key)
         heapq.heappush(self._heap, entry)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(slots=True, eq=False)
 class DeviceAccount:
+    device_id: str
     max_qp: int = 0
     max_mr: int = 0
     # What programs outside rdmad hold counts against the device's limits, never against a budget.

@@ -3,7 +3,7 @@
 Real exhaustion does not always end in ENOMEM. The kernel may kill another process instead, so the books refuse first.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -106,7 +106,7 @@ class Ledger:
         self,
         queue_limit_bytes: int,
         pool_limit_bytes: int,
-        slab_ids: Iterator[str],
+        new_slab_id: Callable[[], str],
         on_release: Callable[[HolderAccount, Slab], None],
     ) -> None:
         self.queues = Budget("the queue memory budget", Reason.QUEUE_BUDGET, queue_limit_bytes)
@@ -116,7 +116,7 @@ class Ledger:
         self.slabs_made = 0
         self.registrations_made = 0
         self.holders_with_spares: dict[HolderAccount, None] = {}
-        self._slab_ids = slab_ids
+        self._new_slab_id = new_slab_id
         self._on_release = on_release
 
     def check(self, holding: Holding, ask: Ask) -> Plan | Refusal:
@@ -148,10 +148,7 @@ class Ledger:
             runs = [run for slab, count in plan.from_slabs for run in holder.pool.take(slab, count)]
             missing = ask.blocks - sum(count for _, count in plan.from_slabs)
             while missing:
-                slab = Slab(next(self._slab_ids), ask.block_size)
-                holder.pool.add(slab)
-                self.slabs.used_bytes += SLAB_BYTES
-                holder.charge(0, SLAB_BYTES)
+                slab = self._add_slab(holder, self._new_slab_id(), ask.block_size)
                 self.slabs_made += 1
                 count = min(missing, slab.free_blocks)
                 runs += holder.pool.take(slab, count)
@@ -159,12 +156,46 @@ class Ledger:
             holding.runs = tuple(runs)
             self.block_bytes += ask.blocks * ask.block_size
         for run in holding.runs:
-            if ask.device not in run.slab.registered_on:
-                run.slab.registered_on.add(ask.device)
-                self.registrations_made += 1
-                self._count_registration(holder, ask.device, +1)
-        holding.device, holding.price = ask.device, ask.price
-        self._count_qp(holder, ask.device, ask.price, +1)
+            self.registrations_made += self._register(holder, run.slab, ask.device)
+        self.add_qp(holding, ask.device, ask.price)
+
+    def add_qp(self, holding: Holding, device: DeviceAccount, price: Price) -> None:
+        holding.device, holding.price = device, price
+        self._count_qp(holding.holder, device, price, +1)
+
+    def adopt_blocks(
+        self,
+        holding: Holding,
+        slab_id: str,
+        block_size: int,
+        first: int,
+        count: int,
+        registered_on: list[DeviceAccount],
+        *,
+        fetched: bool,
+    ) -> None:
+        """Enters blocks that an earlier run of the daemon gave out."""
+        holder = holding.holder
+        slab = holder.pool.slabs.get(slab_id) or self._add_slab(holder, slab_id, block_size)
+        slab.fetched = fetched
+        holding.runs += tuple(holder.pool.take(slab, count, first))
+        self.block_bytes += count * block_size
+        for device in registered_on:
+            self._register(holder, slab, device)
+
+    def _add_slab(self, holder: HolderAccount, slab_id: str, block_size: int) -> Slab:
+        slab = Slab(slab_id, block_size)
+        holder.pool.add(slab)
+        self.slabs.used_bytes += SLAB_BYTES
+        holder.charge(0, SLAB_BYTES)
+        return slab
+
+    def _register(self, holder: HolderAccount, slab: Slab, device: DeviceAccount) -> bool:
+        if device in slab.registered_on:
+            return False
+        slab.registered_on.add(device)
+        self._count_registration(holder, device, +1)
+        return True
 
     def _count_registration(self, holder: HolderAccount, device: DeviceAccount, sign: int) -> None:
         self.registrations += sign
@@ -233,9 +264,13 @@ class Ledger:
         over_quota = holder.quota_refusal(size_bytes, last_rung=True)
         if refusal := _memlock_refusal(holder, size_bytes, memlock_bytes) or over_quota or _region_refusal(device, 1):
             return refusal
-        holder.pins[pin_id] = (device, size_bytes)
-        self._count_pin(holder, device, size_bytes, +1)
+        self.add_pin(holder, pin_id, device, size_bytes)
         return None
+
+    def add_pin(self, holder: HolderAccount, pin_id: str, device: DeviceAccount, size_bytes: int) -> None:
+        if pin_id not in holder.pins:
+            holder.pins[pin_id] = (device, size_bytes)
+            self._count_pin(holder, device, size_bytes, +1)
 
     def unpin(self, holder: HolderAccount, pin_id: str) -> None:
         if pin := holder.pins.pop(pin_id, None):

@@ -38,6 +38,16 @@ class Slab:
             count -= length
             yield Run(self, first, length)
 
+    def take_exactly(self, first: int, count: int) -> Iterator["Run"]:
+        at = bisect(self.free_runs, (first, SLAB_BYTES)) - 1
+        start, length = self.free_runs[at] if at >= 0 else (0, 0)
+        if first + count > start + length:
+            raise RuntimeError(f"blocks {first}+{count} of slab {self.id} are taken already")
+        around = ((start, first - start), (first + count, start + length - first - count))
+        self.free_runs[at : at + 1] = [run for run in around if run[1]]
+        self.free_blocks -= count
+        yield Run(self, first, count)
+
     def give_back(self, first: int, count: int) -> None:
         runs = self.free_runs
         at = bisect(runs, (first, 0))
@@ -102,8 +112,8 @@ class HolderPool:
         del self._with_room[slab.block_size][slab]
         self.spares.pop(slab, None)
 
-    def take(self, slab: Slab, count: int) -> list[Run]:
-        runs = list(slab.take(count))
+    def take(self, slab: Slab, count: int, first: int | None = None) -> list[Run]:
+        runs = list(slab.take(count) if first is None else slab.take_exactly(first, count))
         self.used_bytes += count * slab.block_size
         self.spares.pop(slab, None)
         if not slab.free_blocks:

@@ -1,6 +1,7 @@
 """Devices and their ports, and the faults that a simulated one takes."""
 
 import errno as errnos
+import functools
 from ipaddress import IPv4Address, IPv6Address
 from typing import Annotated, Literal
 
@@ -20,6 +21,10 @@ class Gid(Output):
     address: IPv6Address
     type: GidType
     netdev: str | None = None
+
+    @functools.cached_property
+    def text(self) -> str:
+        return self.address.compressed
 
 
 class Port(Output):

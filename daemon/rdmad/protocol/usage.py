@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from rdmad.protocol.base import Id, Input, Output, PageQuery
+from rdmad.protocol.base import Flag, Id, Input, Output, PageQuery
 from rdmad.protocol.connections import HolderName, Transport
 
-MAX_IDS_IN_ONE_CALL = 4096
+MAX_IDS_IN_ONE_CALL = 1024
 
 
 class Budget(Output):
@@ -137,10 +137,6 @@ class SlabDescriptor(Output):
     size_bytes: int
 
 
-class SlabIds(Input):
-    slabs: list[Id] = Field(max_length=MAX_IDS_IN_ONE_CALL)
-
-
 class ReleasedSlabs(Output):
     released: list[str]
 
@@ -151,3 +147,12 @@ class Pin(Input):
     id: Id = Field(description="Chosen by the holder.")
     device_id: Id
     size_bytes: int = Field(strict=True, ge=1, le=1 << 50)
+
+
+class Reattachment(Input):
+    """What a holder still has. With more than fits, it makes several calls."""
+
+    connections: list[Id] = Field([], max_length=MAX_IDS_IN_ONE_CALL)
+    slabs: list[Id] = Field([], max_length=MAX_IDS_IN_ONE_CALL, description="Those that it has mapped.")
+    pins: list[Pin] = Field([], max_length=MAX_IDS_IN_ONE_CALL)
+    last: Flag = Field(True, description="Free its connections from before the restart that it has not listed.")

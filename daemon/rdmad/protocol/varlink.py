@@ -11,19 +11,28 @@ READ_BYTES = 64 << 10
 
 
 class Oversized(ConnectionError):
-    """A message passed the limit before its end came."""
+    """A message passed the limit, in bytes or in time, before its end came."""
 
 
 class VarlinkSocket:
     """asyncio's transports drop descriptors, so this reads and writes the socket itself."""
 
-    def __init__(self, sock: socket.socket, max_message_bytes: int, *, takes_descriptors: bool) -> None:
+    def __init__(
+        self,
+        sock: socket.socket,
+        max_message_bytes: int,
+        *,
+        takes_descriptors: bool,
+        unfinished_seconds: float | None = None,
+    ) -> None:
         sock.setblocking(False)
         self._socket = sock
         self._loop = asyncio.get_running_loop()
         self._max_message_bytes = max_message_bytes
         self._max_descriptors = int(takes_descriptors)
         self._unfinished = bytearray()
+        self._unfinished_seconds = unfinished_seconds
+        self._unfinished_timer: asyncio.TimerHandle | None = None
         self._messages: deque[bytes] = deque()
         self._descriptors: deque[int] = deque()
         self._waiter: asyncio.Future[None] | None = None
@@ -42,6 +51,7 @@ class VarlinkSocket:
         if self._messages:
             # The other side is ahead of us: let the socket's own buffer hold it back.
             self._set_reading(False)
+            self._stop_timer()
             return
         try:
             if self._max_descriptors:
@@ -67,7 +77,17 @@ class VarlinkSocket:
             self._unfinished.clear()
         self._unfinished += rest
         self._messages.extend(finished)
+        if finished:
+            self._stop_timer()
+        if rest and self._unfinished_seconds and not self._unfinished_timer:
+            late = Oversized(f"a message did not end within {self._unfinished_seconds:g} s")
+            self._unfinished_timer = self._loop.call_later(self._unfinished_seconds, self._end, late)
         self._wake()
+
+    def _stop_timer(self) -> None:
+        if self._unfinished_timer:
+            self._unfinished_timer.cancel()
+            self._unfinished_timer = None
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -75,6 +95,7 @@ class VarlinkSocket:
 
     def _end(self, error: ConnectionError) -> None:
         self._set_reading(False)
+        self._stop_timer()
         if not self.ended.done():
             self.ended.set_result(error)
         self._wake()

@@ -1,5 +1,6 @@
 """Reads the config file, and the files that it names."""
 
+import ssl
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ class ConfigError(Exception):
 class Settings:
     config: Config
     token: str | None
+    tls: ssl.SSLContext | None
 
 
 def _read_text(path: Path) -> str:
@@ -58,7 +60,27 @@ def load_config(path: Path | None) -> Config:
         raise ConfigError(f"{path}: {explain(error)}") from error
 
 
+def _read_tls(certificate: Path, key: Path | None) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        # With no password given, OpenSSL would ask the terminal for one.
+        context.load_cert_chain(certificate, key, password=b"")
+    except OSError as error:
+        raise ConfigError(
+            f"http.tls_certificate, http.tls_key: cannot use {certificate} and its key: {error}"
+        ) from error
+    return context
+
+
 def load(path: Path | None) -> Settings:
     config = load_config(path)
-    folder = (path or DEFAULT_PATH).parent
-    return Settings(config, _read_token(folder / config.http.token_file) if config.http.token_file else None)
+    http, folder = config.http, (path or DEFAULT_PATH).parent
+    if http.tls_key and not http.tls_certificate:
+        raise ConfigError("http.tls_certificate: it is needed with http.tls_key")
+    return Settings(
+        config,
+        _read_token(folder / http.token_file) if http.token_file else None,
+        _read_tls(folder / http.tls_certificate, folder / http.tls_key if http.tls_key else None)
+        if http.tls_certificate
+        else None,
+    )

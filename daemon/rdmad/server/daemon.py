@@ -3,22 +3,26 @@
 import asyncio
 import contextlib
 import logging
+import operator
 import signal
+import sqlite3
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from aiohttp import web
-
 from rdmad.broker.service import Service
+from rdmad.broker.storage.journal import Stored, open_books
 from rdmad.broker.views import VERSION
-from rdmad.protocol.text import join_address, split_address
-from rdmad.server import http_front, logs, sockets, varlink_front
-from rdmad.server.config_file import Settings
+from rdmad.host import systemd
+from rdmad.protocol.text import printable, split_address
+from rdmad.server import config_file, http_front, http_server, logs, sockets, varlink_front
+from rdmad.server.config_file import ConfigError, Settings
 from rdmad.server.http_guard import Guard, is_loopback
 from rdmad.server.metrics import Metrics
 from rdmad.server.sockets import StartError
 
-SHUTDOWN_SECONDS = 0.5
+PINGS_PER_WATCHDOG_PERIOD = 3
+KEYS_THAT_NEED_A_RESTART = ("http.listen", "http.metrics_listen", "socket.group", "simulate.device")
 
 log = logging.getLogger(__name__)
 
@@ -33,46 +37,85 @@ class Options:
     captured_sysfs: Path | None
 
 
-async def _serve_http(stack: contextlib.AsyncExitStack, app: web.Application, address: str) -> str:
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS, auto_decompress=False)
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
+async def _open_state(stack: contextlib.ExitStack, state_dir: Path) -> Stored:
     try:
-        await web.TCPSite(runner, *split_address(address)).start()
-    except OSError as error:
-        raise StartError(f"cannot listen on {address}: {error.strerror}") from error
-    return f"http://{join_address(*runner.addresses[0][:2])}"
+        state_dir.mkdir(parents=True, exist_ok=True)
+        sockets.lock(stack, state_dir / "books.lock", f"the state in {state_dir}")
+        stored = await asyncio.to_thread(open_books, state_dir)
+    except (OSError, sqlite3.Error) as error:
+        raise StartError(f"cannot keep the books in {state_dir}: {error}") from error
+    stack.callback(stored.database.close)
+    return stored
+
+
+async def _feed_watchdog(service: Service) -> None:
+    """From the event loop, and only while the service makes progress."""
+    if seconds := systemd.watchdog_seconds():
+        while True:
+            if why := service.why_stalled():
+                log.error("no word goes to the watchdog: %s", why)
+            else:
+                systemd.notify(WATCHDOG=1)
+            await asyncio.sleep(seconds / PINGS_PER_WATCHDOG_PERIOD)
+
+
+async def _reload(options: Options, at_start: Settings, service: Service, guard: Guard, metrics: Metrics) -> str:
+    """All is read and checked before anything is swapped. Returns the status for systemd."""
+    try:
+        settings = await asyncio.to_thread(config_file.load, options.config_path)
+        if bool(settings.tls) != bool(at_start.tls):
+            raise ConfigError("http.tls_certificate: turning TLS on or off needs a restart")
+    except ConfigError as error:
+        metrics.reloads["failure"] += 1
+        log.error("the config was not reloaded, and the old one stays: %s", error)
+        return f"The last reload failed: {printable(str(error))}"
+    for key in KEYS_THAT_NEED_A_RESTART:
+        if operator.attrgetter(key)(settings.config) != operator.attrgetter(key)(at_start.config):
+            log.warning("%s has changed, which takes effect only at the next restart", key)
+    service.reconfigure(settings.config)
+    guard.settings = settings
+    metrics.reloads["success"] += 1
+    log.info("the config was reloaded")
+    return "Serving."
 
 
 async def run(options: Options, settings: Settings) -> None:
-    config = settings.config
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    config, loop = settings.config, asyncio.get_running_loop()
+    stop, reload_is_due = asyncio.Event(), asyncio.Event()
+    for number, event in ((signal.SIGINT, stop), (signal.SIGTERM, stop), (signal.SIGHUP, reload_is_due)):
+        loop.add_signal_handler(number, event.set)
     async with contextlib.AsyncExitStack() as stack:
         files = stack.enter_context(contextlib.ExitStack())
-        socket_path = options.socket_path
-        try:
-            socket_path = socket_path or sockets.default_socket_path()
-            listener = sockets.listen(files, socket_path)
-        except OSError as error:
-            raise StartError(f"cannot listen on {socket_path or 'the default socket'}: {error}") from error
-        service = Service(config, simulate=options.simulate, captured_sysfs=options.captured_sysfs)
+        listener = sockets.claim(files, options.socket_path, config.socket.group)
+        socket_path = Path(listener.getsockname())
+        stored = await _open_state(files, options.state_dir or socket_path.parent)
+        service = Service(config, simulate=options.simulate, captured_sysfs=options.captured_sysfs, stored=stored)
         service.books.events.taps.append(logs.log_event)
         metrics = Metrics(service)
         address = options.listen or config.http.listen
-        guard = Guard(settings.token, is_loopback(split_address(address)[0]), options.simulate)
-        url = await _serve_http(stack, http_front.full_app(service, metrics, guard), address)
+        guard = Guard(settings, is_loopback(split_address(address)[0]), options.simulate)
+        if settings.tls:
+            # Each handshake takes the certificate of the latest reload.
+            settings.tls.sni_callback = lambda connection, *_: setattr(connection, "context", guard.settings.tls)
+        url = await http_server.serve(stack, http_front.full_app(service, metrics, guard), address, settings.tls)
         if config.http.metrics_listen:
-            metrics_url = await _serve_http(
-                stack, http_front.monitoring_app(service, metrics), config.http.metrics_listen
-            )
+            app = http_front.monitoring_app(service, metrics, guard)
+            metrics_url = await http_server.serve(stack, app, config.http.metrics_listen, settings.tls)
             log.info("metrics are also on %s/metrics", metrics_url)
 
-        async def announce() -> None:
+        async def announce_and_reload() -> None:
             await service.ready.wait()
             kind = "simulated devices" if options.simulate else "devices"
             names = ", ".join(device.name for device in service.broker.devices.by_id.values()) or "none"
             log.info("rdmad %s is ready on %s and %s; %s: %s", VERSION, socket_path, url, kind, names)
+            systemd.notify(READY=1, STATUS="Serving.")
+            while True:
+                await reload_is_due.wait()
+                reload_is_due.clear()
+                systemd.notify(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
+                systemd.notify(READY=1, STATUS=await _reload(options, settings, service, guard, metrics))
 
-        await service.run_until(stop, varlink_front.serve(service, listener), announce())
+        stack.callback(systemd.notify, STOPPING=1)
+        await service.run_until(
+            stop, varlink_front.serve(service, listener), announce_and_reload(), _feed_watchdog(service)
+        )

@@ -19,6 +19,7 @@ from rdmad.server.metrics import Metrics
 
 MAX_BODY_BYTES = 256 << 10
 BODY_SECONDS = 10
+START_WAIT_SECONDS = 30
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 UNREAD_EVENTS_SECONDS = 10
 # A comment this often keeps proxies from closing a quiet stream, and finds listeners that have gone.
@@ -50,6 +51,11 @@ async def _call(
         if name in given:
             raise Invalid(f"{name}: it belongs in the path", field=name)
     parameters = (route.parameters or operation.parameters).model_validate(given | request.match_info)
+    if not service.ready.is_set():
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(service.ready.wait(), START_WAIT_SECONDS)
+        if not service.ready.is_set():
+            raise Unavailable("the daemon is still starting")
     caller = Caller(None, guard.is_administrator(request), lambda: request.transport is None)
     result = await operation.handler(service, caller, parameters)
     if route.status == 204:
@@ -85,6 +91,8 @@ async def _page(body: bytes, media_type: str, request: web.Request) -> web.Respo
 
 def _add_monitoring(app: web.Application, service: Service, metrics: Metrics) -> None:
     async def health(request: web.Request) -> web.Response:
+        if why := service.why_stalled():
+            raise Unavailable(why)
         return web.json_response({"status": "ok"})
 
     async def readiness(request: web.Request) -> web.Response:
@@ -98,8 +106,8 @@ def _add_monitoring(app: web.Application, service: Service, metrics: Metrics) ->
     app.add_routes([web.get("/healthz", health), web.get("/readyz", readiness), web.get("/metrics", scrape)])
 
 
-def monitoring_app(service: Service, metrics: Metrics) -> web.Application:
-    app = web.Application(middlewares=[as_problems])
+def monitoring_app(service: Service, metrics: Metrics, guard: Guard) -> web.Application:
+    app = web.Application(middlewares=[as_problems, guard.check_browsers])
     _add_monitoring(app, service, metrics)
     return app
 

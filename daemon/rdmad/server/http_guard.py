@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -13,6 +14,7 @@ from pydantic_core import to_json
 
 from rdmad.protocol.base import explain, first_invalid_field
 from rdmad.protocol.errors import Problem, ProblemDetails
+from rdmad.server.config_file import Settings
 
 PROBLEM_TYPE = "application/problem+json"
 
@@ -43,34 +45,66 @@ async def as_problems(request: web.Request, handler: Handler) -> web.StreamRespo
         return problem_response(error.status, ProblemDetails(detail=error.text or error.reason), kept)
 
 
-def is_loopback(host: str) -> bool:
+def _is_address(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        ipaddress.ip_address(host)
     except ValueError:
-        return host == "localhost"
+        return False
+    return True
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback if _is_address(host) else host == "localhost"
 
 
 @dataclass
 class Guard:
-    token: str | None
+    settings: Settings
     on_loopback: bool
     simulated: bool
 
-    def is_administrator(self, request: web.Request) -> bool:
-        if self.token is None:
-            return self.on_loopback and self.simulated
+    def _has_token(self, request: web.Request) -> bool:
+        token = self.settings.token
         scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and offered.isascii() and hmac.compare_digest(offered.strip(), self.token)
+        return (
+            bool(token)
+            and scheme.lower() == "bearer"
+            and offered.isascii()
+            and hmac.compare_digest(offered.strip(), token or "")
+        )
+
+    def is_administrator(self, request: web.Request) -> bool:
+        return self._has_token(request) if self.settings.token else self.on_loopback and self.simulated
+
+    def _refuse_other_sites(self, request: web.Request) -> None:
+        """A page can aim the operator's browser at us directly, or point a DNS name of its own at our address."""
+        headers = request.headers
+        authority = headers.get("Host", "localhost").lower()
+        host = authority[1:].partition("]")[0] if authority.startswith("[") else authority.partition(":")[0]
+        allowed = [name.lower() for name in self.settings.config.http.allowed_hosts]
+        if host not in ("localhost", socket.gethostname().lower(), *allowed) and not _is_address(host):
+            raise web.HTTPForbidden(text="the Host header names no host of ours: add it to http.allowed_hosts")
+        origin = headers.get("Origin")
+        follows_link = request.method == "GET" and headers.get("Sec-Fetch-Dest") == "document"
+        is_foreign = headers.get("Sec-Fetch-Site") in ("cross-site", "same-site") and not follows_link
+        if is_foreign or (origin is not None and origin.lower().partition("://")[2] != authority):
+            raise web.HTTPForbidden(text="requests from other sites' pages are refused")
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if (
-            request.method not in ("GET", "HEAD")
-            and not request.match_info.http_exception
-            and not self.is_administrator(request)
-        ):
-            advice = "send it as Authorization: Bearer" if self.token else "set http.token_file in the config"
+        if not self._has_token(request):
+            self._refuse_other_sites(request)
+        is_change = request.method not in ("GET", "HEAD") and not request.match_info.http_exception
+        if is_change and not self.is_administrator(request):
+            advice = "send it as Authorization: Bearer" if self.settings.token else "set http.token_file in the config"
             raise web.HTTPUnauthorized(
                 text=f"a change needs the token: {advice}", headers={"WWW-Authenticate": "Bearer"}
             )
+        return await handler(request)
+
+    @web.middleware
+    async def check_browsers(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Prometheus comes under whatever name its operator chose. A page cannot stop a browser from sending these."""
+        if "Accept-Language" in request.headers or "Origin" in request.headers or "Sec-Fetch-Site" in request.headers:
+            self._refuse_other_sites(request)
         return await handler(request)

@@ -4,6 +4,8 @@ import logging
 import os
 import time
 
+from aiohttp.http import HttpProcessingError
+
 from rdmad.protocol.events import Event
 from rdmad.protocol.text import printable
 
@@ -47,12 +49,18 @@ class _Line(logging.Formatter):
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower()}: {text}"
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client that speaks no HTTP, or hangs up, has had its answer and deserves no traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | ConnectionError))
+
+
 def set_up() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Line())
     handler.addFilter(RateLimit())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     log.setLevel(logging.INFO)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
 
 
 def log_event(event: Event) -> None:

@@ -1,6 +1,7 @@
 """The `rdmad` command."""
 
 import asyncio
+import faulthandler
 import resource
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import click
 
 from rdmad.protocol.text import printable, split_address
-from rdmad.server import config_file, daemon, logs
+from rdmad.server import config_file
 from rdmad.server.sockets import StartError
 
 EXAMPLES = """\b
@@ -62,7 +63,11 @@ def main(
     if check_config:
         click.echo("The config is valid.")
         return
+    # These take most of the start-up time, which a reload's check and shell completion should not pay.
+    from rdmad.server import daemon, logs
+
     logs.set_up()
+    faulthandler.enable()  # The watchdog ends a frozen daemon with SIGABRT, and the stacks then say where it hung.
     # Each holder takes a few descriptors, and the usual soft limit of 1024 is there only for select().
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -33,6 +33,7 @@ def single(name: str, description: str, value: float) -> Metric:
 
 class Metrics(Collector):
     def __init__(self, service: Service) -> None:
+        self.reloads = {"success": 0, "failure": 0}
         self._service = service
         self._ports = PortMetrics(service)
         self._registry = CollectorRegistry(auto_describe=False)
@@ -46,6 +47,11 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         simulated = str(self._service.simulator is not None).lower()
         yield family("build_info", "The running release.", ("version", "simulated"), [((views.VERSION, simulated), 1)])
+        reloads = (((result,), count) for result, count in self.reloads.items())
+        yield family("config_reloads_total", "Reloads of the config.", ("result",), reloads)
+        yield single(
+            "storage_failing", "1 while the books cannot be stored.", bool(self._service.books.storage_failure)
+        )
         yield from self._connections()
         yield from self._devices()
         yield from self._headroom()

@@ -2,20 +2,23 @@
 
 import fcntl
 import os
+import shutil
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from rdmad.host import systemd
 from rdmad.protocol import paths
 
 BACKLOG = 4096
+USUAL_GROUP = "rdma"
 
 
 class StartError(Exception):
     """The daemon cannot start. The message says why."""
 
 
-def default_socket_path() -> Path:
+def _default_path() -> Path:
     if os.geteuid() == 0 or os.access(paths.SYSTEM_SOCKET.parent, os.W_OK):
         return paths.SYSTEM_SOCKET
     path = paths.private_socket()
@@ -35,7 +38,7 @@ def lock(stack: ExitStack, path: Path, what: str) -> None:
         raise StartError(f"another rdmad is using {what}") from None
 
 
-def listen(stack: ExitStack, path: Path) -> socket.socket:
+def _listen(stack: ExitStack, path: Path, group: str | None) -> socket.socket:
     path.parent.mkdir(parents=True, exist_ok=True)
     lock(stack, path.with_name(path.name + ".lock"), str(path))
     listener = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -47,5 +50,22 @@ def listen(stack: ExitStack, path: Path) -> socket.socket:
     listener.bind(str(path))
     stack.callback(path.unlink, missing_ok=True)
     path.chmod(0o660)
+    if group:
+        shutil.chown(path, group=group)
+    elif path == paths.SYSTEM_SOCKET:
+        with suppress(LookupError, PermissionError):
+            shutil.chown(path, group=USUAL_GROUP)
     listener.listen(BACKLOG)
     return listener
+
+
+def claim(stack: ExitStack, path: Path | None, group: str | None) -> socket.socket:
+    if passed := systemd.passed_socket("varlink"):
+        return stack.enter_context(passed)
+    try:
+        path = path or _default_path()
+        return _listen(stack, path, group)
+    except LookupError as error:
+        raise StartError(f"socket.group: {error}") from error
+    except OSError as error:
+        raise StartError(f"cannot listen on {path or 'the default socket'}: {error}") from error

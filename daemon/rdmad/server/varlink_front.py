@@ -1,8 +1,10 @@
 """The operations as varlink methods on the Unix socket."""
 
 import asyncio
+import itertools
 import logging
 import os
+import resource
 import socket
 from typing import Any
 
@@ -18,10 +20,16 @@ from rdmad.protocol.base import Flag, Input, explain, first_invalid_field
 from rdmad.protocol.errors import Invalid, Problem, Unavailable
 from rdmad.protocol.varlink import INTERFACE, Oversized, VarlinkSocket
 from rdmad.server import varlink_idl
+from rdmad.server.lobby import Lobby
 from rdmad.server.varlink_idl import SERVICE_INTERFACE
 
 MAX_CALL_BYTES = 256 << 10
+MAX_CLIENTS = 16_384
+MAX_CLIENTS_PER_PROCESS = 1024
+UNFINISHED_CALL_SECONDS = 10
 UNREAD_REPLY_SECONDS = 10
+# A client that sends many calls at once lets the others have a turn this often.
+CALLS_PER_TURN = 32
 ACCEPT_RETRY_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
@@ -78,18 +86,29 @@ class _Client:
         self._service = service
         self._peer = peer_credentials(sock)
         self._is_administrator = self._peer.uid in (0, os.geteuid())
-        self._socket = VarlinkSocket(sock, MAX_CALL_BYTES, takes_descriptors=False)
+        self._socket = VarlinkSocket(
+            sock, MAX_CALL_BYTES, takes_descriptors=False, unfinished_seconds=UNFINISHED_CALL_SECONDS
+        )
 
-    async def serve(self) -> None:
+    async def serve(self, lobby: Lobby) -> None:
+        cut_off = self._socket.close
         try:
+            if not lobby.enter(cut_off, self._peer.pid):
+                await self._send(_problem(Unavailable("the daemon has too many clients, in all or from this process")))
+                return
             try:
-                while True:
-                    await self._answer(await self._socket.receive())
+                for calls in itertools.count(1):
+                    message = await self._socket.receive()
+                    lobby.has_spoken(cut_off)
+                    await self._answer(message)
+                    if calls % CALLS_PER_TURN == 0:
+                        await asyncio.sleep(0)
             except Oversized as error:
                 await self._send(_problem(Invalid(str(error))))
         except OSError:
             pass  # It hung up, or stopped reading.
         finally:
+            lobby.leave(cut_off)
             self._socket.close()
 
     async def _send(self, message: bytes, descriptors: list[int] | None = None) -> None:
@@ -146,6 +165,11 @@ async def serve(service: Service, listener: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     listener.setblocking(False)
     clients: set[asyncio.Task[None]] = set()
+    # Half of the descriptors stay for slabs, holders and HTTP.
+    most = min(MAX_CLIENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+    lobby = Lobby(most, min(MAX_CLIENTS_PER_PROCESS, most // 2))
+    # Clients queue in the kernel until the books are whole again.
+    await service.ready.wait()
     try:
         while True:
             try:
@@ -154,7 +178,8 @@ async def serve(service: Service, listener: socket.socket) -> None:
                 log.warning("cannot accept a client on the socket: %s", error)
                 await asyncio.sleep(ACCEPT_RETRY_SECONDS)
                 continue
-            task = asyncio.create_task(_Client(service, sock).serve())
+            task = asyncio.create_task(_Client(service, sock).serve(lobby))
+            await asyncio.sleep(0)  # It enters the lobby before the next is let in.
             clients.add(task)
             task.add_done_callback(clients.discard)
     finally:

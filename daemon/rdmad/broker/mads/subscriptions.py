@@ -60,6 +60,12 @@ class Subscriptions:
         self._releases: set[asyncio.Task[None]] = set()
         self._books.events.taps.append(self._on_event)
 
+    def reconfigure(self) -> None:
+        umad_config = self._books.config.umad
+        self.budget.limit_bytes = umad_config.total_bytes.of(self._host_bytes)
+        for subscriber in self.by_id.values():
+            subscriber.queue.max_bytes = umad_config.max_bytes.of(self._host_bytes)
+
     async def _exchange(self, name: str | None, number: int) -> Exchange:
         devices = self._broker.devices
         by_link = sorted(devices.by_id.values(), key=lambda each: not _is_infiniband(each, number))

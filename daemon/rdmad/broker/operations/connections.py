@@ -23,7 +23,7 @@ from rdmad.protocol.connections import (
     Request,
     Retrial,
 )
-from rdmad.protocol.errors import NotFound, Refused
+from rdmad.protocol.errors import NotFound, Refused, Unavailable
 
 
 class ConnectionPage(Page[Grant]):
@@ -43,7 +43,7 @@ def _own(service: Service, caller: Caller, connection_id: str) -> Record:
     return record
 
 
-async def _outcome(record: Record) -> Grant:
+async def _outcome(service: Service, record: Record) -> Grant:
     if record.walk:
         ended = asyncio.Event()
         record.walk.on_end = ended.set
@@ -52,13 +52,18 @@ async def _outcome(record: Record) -> Grant:
         raise Refused(views.detail(record), reason=record.cause.reason, attempts=views.attempts(record))
     if not record.state:
         raise NotFound(f"connection {record.id} was closed while it waited")
+    books = service.books
+    if record in books.changed:
+        # A grant that a restart would forget is no grant. One that was never stored is taken back.
+        if not record.is_stored:
+            service.broker.close(record)
+        raise Unavailable(f"the books cannot be stored: {books.storage_failure}")
     return views.grant(record)
 
 
 @operation("Open", Http("POST", "/v1/connections", 201, LeasedRequest), wrapper="connection")
 async def open_connection(service: Service, caller: Caller, request: Request) -> Grant:
     """Asks for a connection, and gets one on RDMA or on TCP."""
-    await service.ready.wait()
     route = await service.route_to(request.peer)
     if caller.peer:
         record = service.broker.open(await service.processes.holder(caller.peer), request, route)
@@ -66,7 +71,7 @@ async def open_connection(service: Service, caller: Caller, request: Request) ->
     else:
         leased = LeasedRequest.model_validate(request)
         record = service.broker.open(service.http_holder(leased.holder), request, route, leased.ttl_seconds)
-    return await _outcome(record)
+    return await _outcome(service, record)
 
 
 @operation("Confirm", Http("POST", "/v1/connections/{id}/confirm"), wrapper="connection")
@@ -74,7 +79,7 @@ async def confirm(service: Service, caller: Caller, real: Confirmation) -> Grant
     """Says that the QP exists. If its real caps do not fit, the answer is the next offer instead."""
     record = _own(service, caller, real.id)
     service.broker.confirm(record, real)
-    return await _outcome(record)
+    return await _outcome(service, record)
 
 
 @operation("Refuse", Http("POST", "/v1/connections/{id}/refuse"), wrapper="connection")
@@ -84,7 +89,7 @@ async def refuse(service: Service, caller: Caller, report: RefusalReport) -> Gra
         await service.processes.holder(caller.peer, fresh=True)
     record = _own(service, caller, report.id)
     service.broker.refuse(record, report)
-    return await _outcome(record)
+    return await _outcome(service, record)
 
 
 @operation("Retry", Http("POST", "/v1/connections/{id}/retry"), wrapper="connection")
@@ -94,7 +99,7 @@ async def retry(service: Service, caller: Caller, retrial: Retrial) -> Grant:
     route = await service.route_to(retrial.peer or (route.peer if route else None))
     record = _own(service, caller, retrial.id)
     service.broker.retry(record, route, tuple(retrial.avoid))
-    return await _outcome(record)
+    return await _outcome(service, record)
 
 
 @operation("Renew", Http("POST", "/v1/connections/{id}/renew"), on_socket=False)
@@ -115,7 +120,6 @@ async def close(service: Service, caller: Caller, which: ById) -> Empty:
 @operation("Explain", Http("POST", "/v1/explain"))
 async def explain_request(service: Service, caller: Caller, request: Hypothetical) -> Explanation:
     """Shows the ladder that a request would get now, and takes nothing. A real device may still refuse a rung."""
-    await service.ready.wait()
     route = await service.route_to(request.peer)
     pid = request.pid or (caller.peer.pid if caller.peer and not request.holder else None)
     facts = await asyncio.to_thread(read_facts, pid) if pid else Facts()

@@ -78,7 +78,6 @@ async def open_queue(service: Service, caller: Caller, request: MadRequest) -> M
         raise Forbidden("only root and the daemon's own user may subscribe to MADs")
     if service.books.config.monitor_only:
         raise Forbidden("the daemon is set to monitor only")
-    await service.ready.wait()
     process = await service.processes.holder(caller.peer) if caller.peer else None
     leased = None if process else LeasedMadRequest.model_validate(request)
 

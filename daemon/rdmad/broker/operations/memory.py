@@ -7,7 +7,7 @@ from rdmad.broker.service import Service
 from rdmad.protocol.base import ById, Empty, NoParameters
 from rdmad.protocol.connections import SLAB_BYTES
 from rdmad.protocol.errors import Forbidden, NotFound, Unavailable
-from rdmad.protocol.usage import Pin, Pool, ReleasedSlabs, SlabDescriptor, SlabIds
+from rdmad.protocol.usage import Pin, Pool, Reattachment, ReleasedSlabs, SlabDescriptor
 
 
 async def _process(service: Service, caller: Caller) -> Holder:
@@ -37,11 +37,12 @@ async def fetch_slab(service: Service, caller: Caller, which: ById) -> SlabDescr
     return SlabDescriptor(descriptor=0, size_bytes=SLAB_BYTES)
 
 
-@operation("CheckSlabs")
-async def check_slabs(service: Service, caller: Caller, mapped: SlabIds) -> ReleasedSlabs:
-    """Says which of these slabs the caller should unmap. It is for a holder that may have missed events."""
-    held = (await _process(service, caller)).account.pool.slabs
-    return ReleasedSlabs(released=[slab for slab in mapped.slabs if slab not in held])
+@operation("Reattach")
+async def reattach(service: Service, caller: Caller, held: Reattachment) -> ReleasedSlabs:
+    """For a holder that has lost touch with the daemon: says what it still has, and learns which slabs to unmap."""
+    holder = await _process(service, caller)
+    service.broker.reattach(holder, held)
+    return ReleasedSlabs(released=[slab for slab in held.slabs if slab not in holder.account.pool.slabs])
 
 
 @operation("Pin")

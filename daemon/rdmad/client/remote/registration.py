@@ -1,14 +1,12 @@
 """Registrations of a program's own buffers, each entered in the daemon's books first."""
 
 import asyncio
-import contextlib
 import os
 import secrets
 from typing import Self
 
 from rdmad.client.adapter import Adapter
 from rdmad.client.buffers import Buffer, address_of, flat_bytes
-from rdmad.client.daemon_line import NoDaemon
 from rdmad.client.session import Session, sessions
 from rdmad.client.waiting import spawn
 from rdmad.policy.ladder import classify
@@ -37,13 +35,9 @@ class Pinned:
         def job() -> None:
             self.region = adapter.register(self.view, self.access)
 
-        adapter.pin_ids.add(self._id)
+        adapter.pins[self._id] = len(self.view)
         try:
-            # Traffic does not stop for want of a daemon.
-            with contextlib.suppress(NoDaemon):
-                await session.call(
-                    "Pin", {"id": self._id, "device_id": adapter.device.id, "size_bytes": len(self.view)}
-                )
+            await session.pin(self._id, adapter.device.id, len(self.view))
             await adapter.run(job)
         except Refused:
             raise
@@ -65,8 +59,7 @@ class Pinned:
         await adapter.run(lambda: adapter.deregister(self.region))
         # With no session the id stays, and whoever closes the device gives it back.
         session = sessions.get((asyncio.get_running_loop(), self._paths))
-        if session and self._id in adapter.pin_ids:
-            adapter.pin_ids.discard(self._id)
+        if session and adapter.pins.pop(self._id, None):
             await session.release("Unpin", self._id)
 
 

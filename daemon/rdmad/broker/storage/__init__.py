@@ -1,0 +1,1 @@
+"""The books outlive the process, though not the boot."""

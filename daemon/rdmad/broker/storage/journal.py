@@ -1,0 +1,82 @@
+"""Writes what has changed in the books, before any reply tells of it."""
+
+import logging
+import sqlite3
+from pathlib import Path
+from typing import NamedTuple
+
+from rdmad.broker.books import Books
+from rdmad.broker.storage import rows
+from rdmad.host import database
+from rdmad.host.database import Database, PortDowns, Unusable
+
+RETRY_SECONDS = 1
+
+log = logging.getLogger(__name__)
+
+
+class Stored(NamedTuple):
+    database: Database
+    connections: list[tuple[int, bytes]]
+    port_downs: PortDowns
+
+
+def _read(path: Path) -> Stored:
+    opened = Database(path)
+    try:
+        stored = Stored(opened, opened.connections(), opened.port_downs())
+        for _, text in stored.connections:
+            rows.ROW.validate_json(text)
+    except (ValueError, sqlite3.DatabaseError) as error:
+        opened.close()
+        raise Unusable("it is damaged: its rows cannot be read") from error
+    return stored
+
+
+def open_books(state_dir: Path) -> Stored:
+    """Blocks. A file that cannot be used is kept under another name, and never written over."""
+    path = state_dir / database.FILE_NAME
+    try:
+        return _read(path)
+    except Unusable as why:
+        log.error("%s is set aside as %s, and the books start empty: %s", path, database.set_aside(path).name, why)
+        return _read(path)
+
+
+class Journal:
+    def __init__(self, books: Books, opened: Database) -> None:
+        self._books = books
+        self._database = opened
+
+    def flush(self) -> None:
+        """What fails to be written stays marked as changed, and `books.storage_failure` says why."""
+        books = self._books
+        now = books.clock()
+        saved = [
+            (
+                record.serial,
+                rows.encode(record, now, books.deadlines.due(("lease", record)) if record.ttl_seconds else None),
+            )
+            for record in books.changed
+            if record.state
+        ]
+        deleted = books.dead_rows + [
+            (record.serial,) for record in books.changed if record.is_stored and not record.state
+        ]
+        try:
+            self._database.write(saved, deleted, books.port_downs)
+        except sqlite3.Error as error:
+            if not books.storage_failure:
+                log.error("the books cannot be stored, so there are no new grants: %s", error)
+            books.storage_failure = str(error)
+            books.changed = {record: None for record in books.changed if record.state or record.is_stored}
+            books.set_deadline(("store", None), RETRY_SECONDS)
+            return
+        if books.storage_failure and (saved or deleted):
+            log.info("the books are being stored again")
+            books.storage_failure = None
+        for record in books.changed:
+            record.is_stored = record.state is not None
+        books.changed.clear()
+        books.dead_rows.clear()
+        books.port_downs.clear()

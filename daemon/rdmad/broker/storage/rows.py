@@ -1,0 +1,66 @@
+"""A connection as it is stored: one JSON array. This is format 1, so any change here needs a migration."""
+
+from pydantic import TypeAdapter
+from pydantic_core import to_json
+
+from rdmad.broker.records import Record
+from rdmad.protocol.connections import BlockSize, State
+from rdmad.protocol.devices import GidType
+from rdmad.protocol.reasons import Reason
+
+Pair = tuple[int, int]
+StoredHolder = tuple[str, int | None, int | None, int | None]  # name, pid, uid, start time
+# device, rung, floor, inline, min_inline, pooled, block_size, send_sge, recv_sge, traffic_class, service_level,
+# fallback, will_confirm
+StoredWants = tuple[str | None, Pair, Pair, int, int, bool, BlockSize, int, int, int, int, bool, bool]
+StoredGid = tuple[int, str, GidType, str | None]  # index, address, type, netdev
+StoredSeat = tuple[
+    str, int, StoredGid, int, Pair, int, int
+]  # device id, port, GID, other ports, rung, inline, queue bytes
+StoredRun = tuple[str, int, int, list[str]]  # slab, first block, blocks, ids of the devices that it is registered on
+StoredStep = tuple[str, int, Pair, Reason]  # device, port, rung, reason
+
+Row = tuple[
+    str,  # id
+    float,  # when it was stored, on the monotonic clock
+    StoredHolder,
+    StoredWants,
+    str | None,  # peer
+    tuple[float, float] | None,  # the lease's length and end
+    State,
+    StoredSeat | None,
+    list[StoredRun],
+    Pair | None,  # the rung that its blocks were taken for
+    list[StoredStep],
+    tuple[Reason, str] | None,  # cause
+    tuple[bool, bool, bool],  # on TCP, was active, keeps its blocks
+]
+ROW: TypeAdapter[Row] = TypeAdapter(Row)
+
+
+def encode(record: Record, now: float, lease_end: float | None) -> bytes:
+    holder, seat, price, route = record.holder, record.seat, record.holding.price, record.hints.route
+    stored_seat = None
+    if seat and price:
+        gid = (seat.gid.index, seat.gid.text, seat.gid.type, seat.gid.netdev)
+        stored_seat = (seat.post.device.id, seat.port, gid, seat.other_ports, seat.rung, seat.inline, price.queue_bytes)
+    return to_json(
+        (
+            record.id,
+            now,
+            (holder.name, holder.pid, holder.uid, holder.facts.started),
+            record.wants,
+            str(route.peer) if route else None,
+            (record.ttl_seconds, lease_end) if lease_end else None,
+            record.state,
+            stored_seat,
+            [
+                (slab.id, first, count, [each.device_id for each in slab.registered_on])
+                for slab, first, count in record.holding.runs
+            ],
+            record.blocks_rung,
+            record.steps,
+            record.cause,
+            (record.on_tcp, record.was_active, record.keeps_blocks),
+        )
+    )

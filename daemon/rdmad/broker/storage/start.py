@@ -1,0 +1,50 @@
+"""After a restart: keeps the connections of holders that live, and drops the rest."""
+
+import asyncio
+import logging
+
+from rdmad.broker.broker import Broker
+from rdmad.broker.processes import Processes
+from rdmad.broker.records import Holder
+from rdmad.broker.storage.journal import Journal, Stored
+from rdmad.broker.storage.restore import restore
+from rdmad.broker.storage.rows import ROW, StoredHolder
+from rdmad.host.process import read_facts
+
+ROWS_BETWEEN_PAUSES = 1000
+
+log = logging.getLogger(__name__)
+
+
+def load(broker: Broker, stored: Stored) -> None:
+    """From now on, changes are stored. New serials follow the old, so that order of age is kept."""
+    broker.books.last_serial = max(broker.books.last_serial, stored.connections[-1][0] if stored.connections else 0)
+    broker.books.flush = Journal(broker.books, stored.database).flush
+
+
+async def restore_all(broker: Broker, processes: Processes, stored: Stored) -> None:
+    books = broker.books
+    holders: dict[StoredHolder, Holder | None] = {}
+    dead: list[tuple[int]] = []
+    for count, (serial, text) in enumerate(stored.connections, 1):
+        row = ROW.validate_json(text)
+        name, pid, uid, started = who = row[2]
+        if pid is None:
+            holders[who] = books.holder(name)
+        elif who not in holders:
+            facts = await asyncio.to_thread(read_facts, pid)
+            # The start time tells a process from a later one with the same pid.
+            holders[who] = processes.adopt(pid, uid or 0, facts) if started and facts.started == started else None
+        if (holder := holders[who]) and books.holders.get(name) is holder:
+            restore(broker, holder, serial, row, stored.port_downs)
+        else:
+            dead.append((serial,))
+        if count % ROWS_BETWEEN_PAUSES == 0:
+            await asyncio.sleep(0)
+    books.dead_rows += dead
+    if stored.connections:
+        log.info(
+            "restored %d connections, and dropped %d of dead holders", len(stored.connections) - len(dead), len(dead)
+        )
+    stored.connections.clear()
+    books.store()

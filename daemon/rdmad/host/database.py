@@ -1,0 +1,121 @@
+"""The SQLite file that holds the books.
+
+Nothing is synced: a write has only to outlive the process, and the page cache does that without waiting for a disk.
+"""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from rdmad.host import sysfs
+
+FILE_NAME = "books.sqlite3"
+FORMAT_VERSION = 1
+APPLICATION_ID = int.from_bytes(b"rdma")
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE boot (id TEXT NOT NULL);
+CREATE TABLE connections (serial INTEGER PRIMARY KEY, json BLOB NOT NULL);
+CREATE TABLE port_downs (device_id TEXT, port INTEGER, at REAL NOT NULL, PRIMARY KEY (device_id, port));
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+_DISK_FAULTS = (
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_BUSY,
+)
+
+PortDowns = dict[tuple[str, int], float]
+
+
+class Unusable(Exception):
+    """The file is damaged, or from a later release."""
+
+
+def boot_id() -> str:
+    return sysfs.read("/proc/sys/kernel/random/boot_id") or ""
+
+
+def set_aside(path: Path) -> Path:
+    target = path.with_name(f"{path.name}.set-aside-{time.time_ns()}")
+    for suffix in ("-wal", ""):
+        if (part := path.with_name(path.name + suffix)).exists():
+            part.rename(target.with_name(target.name + suffix))
+    return target
+
+
+class Database:
+    """Raises Unusable for what is in the file, and sqlite3.OperationalError for the disk's failures."""
+
+    def __init__(self, path: Path) -> None:
+        path.touch(0o600)
+        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        try:
+            self._prepare()
+        except BaseException as error:
+            self._db.close()
+            is_disk_fault = getattr(error, "sqlite_errorcode", 0) & 0xFF in _DISK_FAULTS
+            if isinstance(error, sqlite3.DatabaseError) and not is_disk_fault:
+                raise Unusable(f"it is damaged: {error}") from error
+            raise
+
+    def _value(self, statement: str) -> object:
+        return (self._db.execute(statement).fetchone() or (None,))[0]
+
+    def _prepare(self) -> None:
+        # Before anything else, so that the write-ahead log needs no shared-memory file.
+        self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        is_new = not self._value("SELECT count(*) FROM sqlite_schema")
+        version = self._value("PRAGMA user_version")
+        if version != (0 if is_new else FORMAT_VERSION):
+            raise Unusable(f"its format is version {version}, and this release reads up to {FORMAT_VERSION}")
+        if not is_new and (self._value("PRAGMA application_id"), self._value("PRAGMA quick_check(1)")) != (
+            APPLICATION_ID,
+            "ok",
+        ):
+            raise Unusable("it is damaged, or not rdmad's")
+        self._db.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;" + _SCHEMA * is_new)
+        if self._value("SELECT id FROM boot") != boot_id():
+            # Every holder and every QP of an earlier boot is gone.
+            self._db.executescript("BEGIN; DELETE FROM connections; DELETE FROM port_downs; DELETE FROM boot;")
+            self._db.execute("INSERT INTO boot VALUES (?)", (boot_id(),))
+            self._db.execute("COMMIT")
+
+    def connections(self) -> list[tuple[int, bytes]]:
+        return self._db.execute("SELECT serial, json FROM connections ORDER BY serial").fetchall()
+
+    def port_downs(self) -> PortDowns:
+        return {(device_id, port): at for device_id, port, at in self._db.execute("SELECT * FROM port_downs")}
+
+    def write(self, saved: list[tuple[int, bytes]], deleted: list[tuple[int]], port_downs: PortDowns) -> None:
+        """All of it or none, so that no block is ever stored under two owners."""
+        db = self._db
+        steps: list[tuple[str, Sequence[tuple[object, ...]]]] = [
+            ("DELETE FROM connections WHERE serial = ?", deleted),
+            ("REPLACE INTO connections VALUES (?, ?)", saved),
+            ("REPLACE INTO port_downs VALUES (?, ?, ?)", [(*key, at) for key, at in port_downs.items()]),
+        ]
+        try:
+            if len(saved) + len(deleted) + len(port_downs) > 1:
+                db.execute("BEGIN")
+            for statement, rows in steps:
+                if rows:
+                    db.executemany(statement, rows)
+            db.commit()
+        except sqlite3.Error:
+            db.rollback()
+            # On a full disk, this lets the log be used again from its start.
+            with contextlib.suppress(sqlite3.Error):
+                db.execute("PRAGMA wal_checkpoint(RESTART)")
+            raise
+
+    def close(self) -> None:
+        self._db.close()
