@@ -1,37 +1,16 @@
 import fcntl
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import Daemon, eventually
-
-HOLD = """
-import sys
-from tests.support.daemon import Varlink
-line = Varlink(sys.argv[1])
-grants = [line.call("Open", block_size=64) for _ in range(int(sys.argv[2]))]
-line.close()
-print(grants[0]["id"], grants[0]["extents"][0]["slab"], flush=True)
-sys.stdin.read()
-"""
+from tests.support.daemon import Daemon, eventually, hold
 
 
 @pytest.fixture(scope="module")
 def daemon():
     with Daemon('pool.reserve = "4MiB"') as daemon:
         yield daemon
-
-
-def hold(daemon, count):
-    return subprocess.Popen(
-        [sys.executable, "-c", HOLD, daemon.socket, str(count)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
 
 
 def test_a_grant_from_open_to_close(daemon):

@@ -200,3 +200,24 @@ class Daemon:
 
 def rungs(connection):
     return [(each["send_wr"], each["recv_wr"], each["refused"]) for each in connection["attempts"]]
+
+
+_HOLD = """
+import sys
+from tests.support.daemon import Varlink
+line = Varlink(sys.argv[1])
+grants = [line.call("Open", block_size=64) for _ in range(int(sys.argv[2]))]
+line.close()
+print(grants[0]["id"], grants[0]["extents"][0]["slab"], flush=True)
+sys.stdin.read()
+"""
+
+
+def hold(daemon, count):
+    """Another process that opens connections, prints its first id and slab, and waits."""
+    return subprocess.Popen(
+        [sys.executable, "-c", _HOLD, daemon.socket, str(count)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )

@@ -1,0 +1,49 @@
+"""Runs a line's rounds, and prints its row."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+ROUNDS = 7
+HEADING = "| What | rdmad | Baseline | Ratio | Reach | Aim | Verdict |\n| --- | --- | --- | --- | --- | --- | --- |"
+
+
+@dataclass
+class Line:
+    what: str
+    unit: str
+    ours: Callable[[], float]
+    baseline: Callable[[], float] | None  # With none, `reach` and `aim` are in `unit`.
+    reach: float
+    aim: float
+    higher_is_better: bool = False
+
+
+def _spread(values: list[float], unit: str) -> str:
+    return f"{statistics.median(values):.4g}{unit} ({min(values):.3g} to {max(values):.3g})"
+
+
+def run(line: Line, rounds: int = ROUNDS) -> None:
+    """One round is thrown away to warm up. The ratio is the median of each round's own, which cancels drift."""
+    sides = [line.ours, *([line.baseline] if line.baseline else [])]
+    results: list[list[float]] = [[] for _ in sides]
+    for number in range(rounds + 1):
+        for at in range(len(sides))[:: 1 if number % 2 else -1]:
+            results[at].append(sides[at]())
+    ours, *baseline = (values[1:] for values in results)
+    scores = [mine / theirs for mine, theirs in zip(ours, baseline[0], strict=True)] if baseline else ours
+    sign = -1 if line.higher_is_better else 1
+    score = sign * statistics.median(scores)
+    verdict = "aim" if score <= sign * line.aim else "reach" if score <= sign * line.reach else "missed"
+    unit = f" {line.unit}"
+    target_unit = "x" if baseline else unit
+    compared = [_spread(baseline[0], unit), _spread(scores, "x")] if baseline else ["", ""]
+    cells = [
+        line.what,
+        _spread(ours, unit),
+        *compared,
+        f"{line.reach:g}{target_unit}",
+        f"{line.aim:g}{target_unit}",
+        verdict,
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
