@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test test-host test-kernel test-adapter lint
+.PHONY: run install dist test test-host test-kernel test-adapter lint
 
 run: $(INSTALLED)
 	@printf '%s\n' '' 'Starting rdmad with simulated devices. In another terminal, try:' '' \
@@ -12,6 +12,14 @@ run: $(INSTALLED)
 	  '  $(BIN)/rdmactl sim fail-create sim0 --count 2 && $(BIN)/rdmactl ping 127.0.0.1:7000 --device sim0' \
 	  '  curl http://127.0.0.1:9474/v1/devices' ''
 	@$(BIN)/rdmad --simulate
+
+# Not the python3 on PATH, which may lie in a home folder that the service cannot see.
+install: PYTHON = /usr/bin/python3
+install:
+	@PYTHON='$(PYTHON)' PREFIX='$(PREFIX)' DESTDIR='$(DESTDIR)' tools/install
+
+dist: $(INSTALLED)
+	$(BIN)/python -m build
 
 test: test-host test-kernel
 
