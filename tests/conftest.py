@@ -15,9 +15,11 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if collection_path.parent.name == "tests" and collection_path.is_dir():
-        return (collection_path.name == "kernel") != bool(config.getoption("device")) or None
-    return None
+    if collection_path.parent.name != "tests":
+        return None
+    if collection_path.name == "systemd":
+        return not config.getoption("in_guest") or None
+    return (collection_path.name == "kernel") != bool(config.getoption("device")) or None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,164 @@
+"""The tests of drop-ins come last, because they leave the running daemon with more privilege."""
+
+import asyncio
+import contextlib
+import os
+import re
+import resource
+import shutil
+import signal
+import stat
+from pathlib import Path
+
+import pytest
+
+import rdmad
+from tests.kernel.holders import Forked, echo_server
+from tests.support.daemon import Varlink, eventually
+from tests.systemd.service import STAGE, as_nobody, run
+
+ADDRESS = "192.0.2.1"
+MAD_QUEUE = {"device": "rxe0", "mgmt_class": 0x09}
+
+
+@pytest.fixture
+def example(service):
+    # The checkout may lie where other users cannot reach it.
+    return shutil.copy(STAGE / "grant", "/tmp/grant")
+
+
+@contextlib.contextmanager
+def numbered_stream():
+    """Each `next` gives the count of echoes and the grant's id, once twenty more have come back in order."""
+
+    async def steps():
+        echoed = 0
+
+        async def exchange(connection):
+            nonlocal echoed
+            while True:
+                batch = [number.to_bytes(8) * 100 for number in range(echoed, echoed + 4)]
+                for message in batch:
+                    await connection.send(message)
+                assert [await connection.recv() for _ in batch] == batch
+                assert connection.transport == "rdma"
+                echoed += len(batch)
+                # Flat out, it would starve the daemon's start under emulation.
+                await asyncio.sleep(0.2)
+
+        async with await rdmad.connect(ADDRESS, port, fallback=False, timeout=60) as connection:
+            task = asyncio.create_task(exchange(connection))
+            while True:
+                goal = echoed + 20
+                while echoed < goal:
+                    if (await asyncio.wait([task], timeout=0.1))[0]:
+                        task.result()
+                yield echoed, connection.grant.id
+
+    with echo_server(ADDRESS, fallback=False, timeout=60) as port, Forked(steps) as stream:
+        yield stream
+
+
+def grants(service):
+    fields = ("holder", "state", "transport", "extents")
+    return {each["id"]: [each[name] for name in fields] for each in service.get("/v1/connections")["items"]}
+
+
+def test_the_units_start_and_list_the_device(service):
+    assert (service.unit_property("ActiveState"), service.unit_property("UnitFileState")) == ("active", "enabled")
+    assert service.unit_property("StatusText")
+    assert [(each["name"], each["usable"]) for each in service.get("/v1/devices")["items"]] == [("rxe0", True)]
+    assert Path("/proc", service.unit_property("MainPID")).owner() == "rdmad"
+
+
+def test_systemd_finds_no_fault_and_little_exposure(service):
+    verified = run("systemd-analyze", "verify", "rdmad.service", "rdmad.socket")
+    assert verified.stdout + verified.stderr == ""
+    report = run("systemd-analyze", "security", "rdmad.service").stdout
+    assert float(re.search(r"Overall exposure level for rdmad.service: ([\d.]+)", report)[1]) <= 2.5, report
+    print(report.splitlines()[-1])
+
+
+def test_only_the_group_may_use_the_socket(service, example):
+    path = Path(service.socket)
+    assert (path.group(), stat.S_IMODE(path.stat().st_mode)) == ("rdma", 0o660)
+    assert not path.with_name("books.sqlite3").stat().st_mode & 0o077
+    assert "Permission denied" in run(example, check=False, **as_nobody()).stderr
+
+
+def test_the_c_example_sends_from_a_slab(example):
+    assert run(example, **as_nobody("rdma")).stdout == "Granted 64/192 on rxe0\nReceived: hello from a slab\n"
+
+
+def test_the_c_example_refuses_what_the_kernel_cannot_make(example):
+    # How much address space the libraries take varies, so close in on the point where the first offer fails.
+    for mib in range(24, 6, -2):
+        lines = run("prlimit", f"--as={mib << 20}", example, "8192", "24576").stdout.splitlines()
+        if not lines[0].startswith("Granted"):
+            break
+    assert re.fullmatch(r"Refused 8192/24576 at (create_qp|register): Cannot allocate memory", lines[0]), lines
+    assert lines[1:] == ["Granted 4096/12288 on rxe0", "Received: hello from a slab"]
+
+
+def test_the_sandbox_leaves_other_users_limits_readable(example):
+    def little_memlock():
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
+
+    # No offer is refused, because the daemon knows the limit before it makes one.
+    done = run(example, check=False, preexec_fn=little_memlock, **as_nobody("rdma"))
+    assert (done.returncode, done.stdout) == (3, "Use TCP: memlock\n")
+
+
+def test_a_stream_loses_nothing_through_reloads_a_kill_and_a_freeze(service):
+    with numbered_stream() as stream:
+        _, grant_id = next(stream)
+        before = grants(service)
+        assert len(before) == 2 and grant_id in before
+
+        def still_flows():
+            assert next(stream)[1] == grant_id
+            assert grants(service) == before
+
+        def budget():
+            return service.get("/v1/status")["queue_memory"]["limit_bytes"]
+
+        pid = service.unit_property("MainPID")
+        service.config_path.write_text("[sizing]\nqueue_memroy = 1\n")
+        assert run("systemctl", "reload", "rdmad.service", check=False).returncode != 0
+        eventually(lambda: "sizing.queue_memroy" in service.log)
+        service.config_path.write_text('[sizing]\nqueue_memory = "123MiB"\n')
+        run("systemctl", "reload", "rdmad.service")
+        eventually(lambda: budget() == 123 << 20)
+        assert service.unit_property("MainPID") == pid
+        still_flows()
+
+        for restarts, blow in enumerate((signal.SIGKILL, signal.SIGSTOP), start=1):
+            os.kill(int(service.unit_property("MainPID")), blow)
+            eventually(lambda: service.unit_property("NRestarts") == str(restarts))  # noqa: B023
+            # systemd holds the socket, so this call waits for the next daemon.
+            with contextlib.closing(Varlink(service.socket)) as client:
+                assert client.call("ListConnections")["total"] == 2
+            eventually(lambda: service.unit_property("ActiveState") == "active")
+            still_flows()
+        # The watchdog's SIGABRT leaves the stacks in the journal.
+        assert "Fatal Python error: Aborted" in service.log
+        print(f"{next(stream)[0]} messages came back")
+
+
+def test_mads_need_their_drop_in(service):
+    with contextlib.closing(Varlink(service.socket)) as client:
+        assert (
+            "no permission to open the umad device" in client.ask("OpenMadQueue", **MAD_QUEUE)["parameters"]["detail"]
+        )
+    with service.restarted_with("mads.conf"), contextlib.closing(Varlink(service.socket)) as client:
+        client.call("OpenMadQueue", **MAD_QUEUE)
+        assert client.call("ListMadQueues")["total"] == 1
+
+
+def test_cgroup_limits_need_their_drop_in(service):
+    run("systemctl", "start", "jobs.slice")
+    service.config_path.write_text('[[quota]]\ncgroup = "/jobs.slice"\nhca_object = 7\n')
+    os.kill(int(service.unit_property("MainPID")), signal.SIGHUP)
+    eventually(lambda: "cannot set rdma.max of cgroup /jobs.slice" in service.log)
+    with service.restarted_with("cgroup-limits.conf"):
+        assert "rxe0 hca_handle=max hca_object=7" in Path("/sys/fs/cgroup/jobs.slice/rdma.max").read_text()
