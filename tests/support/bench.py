@@ -48,15 +48,15 @@ class Bench:
     def show(record):
         return views.grant(record)
 
-    def audit(self):
+    def audit(self, *, within_limits=True):
         """Adds everything up afresh from the connections, and compares that with the running totals."""
         books, ledger = self.books, self.books.ledger
         seated = [record for record in books.records.values() if record.seat]
         assert ledger.queues.used_bytes == sum(record.holding.price.queue_bytes for record in seated)
-        assert ledger.queues.used_bytes <= ledger.queues.limit_bytes
+        assert not within_limits or all(each.used_bytes <= each.limit_bytes for each in (ledger.queues, ledger.slabs))
         assert books.tcp_connections == sum(record.on_tcp for record in books.records.values())
         slabs = [slab for holder in books.holders.values() for slab in holder.account.pool.slabs.values()]
-        assert ledger.slabs.used_bytes == len(slabs) * SLAB_BYTES <= ledger.slabs.limit_bytes
+        assert ledger.slabs.used_bytes == len(slabs) * SLAB_BYTES
         assert ledger.registrations == sum(len(slab.registered_on) for slab in slabs)
         self._audit_blocks(slabs)
         for record in books.records.values():

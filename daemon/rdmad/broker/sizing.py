@@ -3,7 +3,7 @@
 import errno
 
 from rdmad.broker.books import Books
-from rdmad.broker.records import Holder, Record, Seat
+from rdmad.broker.records import Holder, Record, Seat, Wants
 from rdmad.devices.device import CallFailed, Device
 from rdmad.policy.ladder import Rung, classify
 from rdmad.policy.ledger import Ask, Price
@@ -16,9 +16,8 @@ def caps_of(record: Record, seat: Seat) -> Caps:
     return Caps(*seat.rung, seat.inline, record.wants.send_sge, record.wants.recv_sge)
 
 
-def price_of(record: Record, seat: Seat) -> Price:
-    wants = record.wants
-    return seat.post.device.price(caps_of(record, seat), 0 if wants.pooled else sum(seat.rung) * wants.block_size)
+def price_of(wants: Wants, device: Device, caps: Caps) -> Price:
+    return device.price(caps, 0 if wants.pooled else (caps.send_wr + caps.recv_wr) * wants.block_size)
 
 
 def memlock_of(holder: Holder, device: Device) -> int | None:
@@ -28,7 +27,7 @@ def memlock_of(holder: Holder, device: Device) -> int | None:
 def is_last_rung(books: Books, rung: Rung) -> bool:
     """By the configured floors, so that a request cannot reach the kept quarter by raising its own."""
     sizing = books.config.sizing
-    return rung.halved(Rung(sizing.min_send_wr, sizing.min_recv_wr)) is None
+    return not rung.can_halve(sizing.min_send_wr, sizing.min_recv_wr)
 
 
 def with_less_inline(record: Record, seat: Seat) -> Seat | None:
@@ -44,9 +43,10 @@ def _plan(books: Books, record: Record, ask: Ask) -> Plan | Refusal:
     if isinstance(found, Refusal) and found.reason in (Reason.MEMLOCK, Reason.QUOTA_BYTES, Reason.POOL_BUDGET):
         # Slabs that are kept only in case must not cost anybody a rung.
         holders = list(ledger.holders_with_spares) if found.reason == Reason.POOL_BUDGET else [record.holder.account]
-        for holder in holders:
-            ledger.release_spares(holder)
-        found = ledger.check(record.holding, ask)
+        if any(holder.pool.spares for holder in holders):
+            for holder in holders:
+                ledger.release_spares(holder)
+            found = ledger.check(record.holding, ask)
     return found
 
 
@@ -64,7 +64,7 @@ def try_rung(books: Books, record: Record, seat: Seat, *, take: bool) -> Seat | 
     blocks = rung.send_wr + rung.recv_wr
     ask = Ask(
         device.account,
-        price_of(record, seat),
+        price_of(wants, device, caps),
         wants.block_size,
         blocks if wants.pooled else 0,
         is_last_rung(books, rung),

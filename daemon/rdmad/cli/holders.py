@@ -107,6 +107,7 @@ async def top(interval: float, as_json: bool) -> None:
 
 @click.command()
 @click.option("--pid", type=int, help="Ask as this process, with its limits and quotas. Default: as rdmactl.")
+@click.option("--holder", metavar="NAME", help="Ask as this HTTP holder.")
 @request_options
 @click.option("--min-send-wr", type=int, metavar="N")
 @click.option("--min-recv-wr", type=int, metavar="N")

@@ -39,6 +39,7 @@ class Device(ABC):
         self.probed = Probed()
         self.account = DeviceAccount(device_id)
         self.price = functools.lru_cache(MAX_PRICES_CACHED)(self._price)
+        self._size_refusals = functools.lru_cache(MAX_PRICES_CACHED)(self._refusal_of_size)
 
     def set_limits(self, limits: Limits) -> None:
         self.limits = limits
@@ -51,16 +52,17 @@ class Device(ABC):
 
     def refusal_of_size(self, caps: Caps) -> Refusal | None:
         """What the limits already known say of these caps."""
-        if max(caps.send_sge, caps.recv_sge) > self.limits.max_sge:
-            return Refusal(Reason.DEVICE_ERROR, f"the device takes at most {self.limits.max_sge} scatter entries")
-        max_send_wr = self.probed.max_send_wr
+        return self._size_refusals(caps, self.probed, self.limits.max_sge)
+
+    def _refusal_of_size(self, caps: Caps, probed: Probed, max_sge: int) -> Refusal | None:
+        if max(caps.send_sge, caps.recv_sge) > max_sge:
+            return Refusal(Reason.DEVICE_ERROR, f"the device takes at most {max_sge} scatter entries")
+        max_send_wr = probed.max_send_wr
         if self.profile.max_send_ring_bytes is not None:
             narrowest, asked = (self.profile.rings(each)[0].entry_bytes for each in (Caps(1, 1), caps))
             max_send_wr = max_send_wr * narrowest // asked
-        if caps.send_wr > max_send_wr or caps.recv_wr > self.probed.max_recv_wr:
-            return Refusal(
-                Reason.DEVICE_LIMIT, f"the device's deepest queues are {max_send_wr}/{self.probed.max_recv_wr}"
-            )
+        if caps.send_wr > max_send_wr or caps.recv_wr > probed.max_recv_wr:
+            return Refusal(Reason.DEVICE_LIMIT, f"the device's deepest queues are {max_send_wr}/{probed.max_recv_wr}")
         return None
 
     def _price(self, caps: Caps, unpooled_bytes: int) -> Price:

@@ -37,4 +37,4 @@ def best_port(candidates: list[tuple[Device, Port]], hints: Hints) -> tuple[Devi
             port.number,
         )
 
-    return min(candidates, key=rank)
+    return candidates[0] if len(candidates) == 1 else min(candidates, key=rank)

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import errno
+import functools
 import secrets
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from ipaddress import IPv6Address
 
-from rdmad.devices.device import CallFailed, Device
+from rdmad.devices.device import MAX_PRICES_CACHED, CallFailed, Device
 from rdmad.devices.pool import DevicePool
 from rdmad.devices.probe import probe
 from rdmad.policy import config
@@ -48,6 +49,7 @@ class SimulatedDevice(Device):
         self.numa_node = settings.numa_node
         self.memlock_bytes = settings.memlock.of(host_bytes) if settings.memlock else None
         self._memory_bytes = settings.memory.of(host_bytes) if settings.memory else None
+        self._granted = functools.lru_cache(MAX_PRICES_CACHED)(self.profile.granted)
         self.failures_left = 0
         self.failure = (errno.ENOMEM, "create_qp")
         self.max_order: int | None = None
@@ -109,7 +111,7 @@ class SimulatedDevice(Device):
         ):
             raise CallFailed(errno.ENOMEM, "create_qp")
         try:
-            self.profile.granted(caps)
+            self._granted(caps)
         except OSError as error:
             raise CallFailed(error.errno, "create_qp") from error
 

@@ -255,7 +255,13 @@ def _symptoms(evidence: Evidence) -> Iterator[Finding]:
             latest.setdefault(fallback.reason, fallback)
     for reason, fallback in latest.items():
         text = f"{fallback.holder} went to TCP {evidence.now - fallback.time:.0f} s ago: {fallback.detail}."
-        yield Finding("recent_fallback", "warning", reason, text, "See what a request would get now: rdmactl explain")
+        yield Finding(
+            "recent_fallback",
+            "warning",
+            reason,
+            text,
+            "See what it would get now: rdmactl explain, with --pid or --holder",
+        )
 
 
 FINDING_IDS = (

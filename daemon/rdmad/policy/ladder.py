@@ -23,8 +23,10 @@ class Rung(NamedTuple):
         The ratio is kept because the program chose it to suit its traffic: a queue that shrank alone would starve
         the other. The floor exists because a shallower queue stalls so often that TCP is the better transport.
         """
-        lower = Rung(self.send_wr // 2, self.recv_wr // 2)
-        return None if lower.send_wr < floor.send_wr or lower.recv_wr < floor.recv_wr else lower
+        return Rung(self.send_wr // 2, self.recv_wr // 2) if self.can_halve(*floor) else None
+
+    def can_halve(self, min_send_wr: int, min_recv_wr: int) -> bool:
+        return self.send_wr // 2 >= min_send_wr and self.recv_wr // 2 >= min_recv_wr
 
 
 def classify(error_number: int, stage: str) -> Refusal:

@@ -42,6 +42,4 @@ class Quota:
         limit = self.settings.connections
         if limit is None or self.connections < limit:
             return None
-        return Refusal(
-            Reason.QUOTA_COUNT, f"{self.budget.name} is {limit} connections, and {self.connections} are on RDMA"
-        )
+        return Refusal(Reason.QUOTA_COUNT, f"{self.budget.name} is used up, with {self.connections} of {limit} on RDMA")

@@ -1,6 +1,9 @@
 """Text for people."""
 
+import functools
 
+
+@functools.lru_cache(1024)
 def size_text(size_bytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size_bytes < 1024:

@@ -1,5 +1,7 @@
 """Reads the config file, and the files that it names."""
 
+import logging
+import pwd
 import ssl
 import tomllib
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ from rdmad.protocol.base import explain
 
 DEFAULT_PATH = Path("/etc/rdmad/rdmad.toml")
 MAX_FILE_BYTES = 1 << 20
+
+log = logging.getLogger(__name__)
 
 
 class ConfigError(Exception):
@@ -72,8 +76,21 @@ def _read_tls(certificate: Path, key: Path | None) -> ssl.SSLContext:
     return context
 
 
+def _unknown_users(config: Config) -> list[str]:
+    """Only worth a warning: a directory service that is down at boot must not keep the daemon from starting."""
+    unknown = []
+    for name in (quota.user for quota in config.quota if isinstance(quota.user, str) and not quota.user.isdecimal()):
+        try:
+            pwd.getpwnam(name)
+        except (KeyError, ValueError):
+            unknown.append(name)
+    return unknown
+
+
 def load(path: Path | None) -> Settings:
     config = load_config(path)
+    for name in _unknown_users(config):
+        log.warning("quota.user: there is no user %r, so that quota limits nobody", name)
     http, folder = config.http, (path or DEFAULT_PATH).parent
     if http.tls_key and not http.tls_certificate:
         raise ConfigError("http.tls_certificate: it is needed with http.tls_key")

@@ -85,7 +85,7 @@ _HARDWARE = {
     "rx_read_requests": "rx_read_requests",
     "rx_write_requests": "rx_write_requests",
 }
-_FAMILIES = {
+FAMILIES = {
     folder: {file: f"{name}_total" for file, name in names.items()}
     for folder, names in (("counters", _COUNTERS), ("counters_ext", _LEGACY), ("hw_counters", _HARDWARE))
 }
@@ -96,7 +96,7 @@ _HELP = {
     "rate_bytes_per_second": "The port's rate as sysfs gives it. For a bond it is that of one member.",
     "lifespan_seconds": "How long the kernel caches hardware counters, in whole seconds.",
     "hw_counter_total": "A counter that has no metric of its own, under the driver's name for it.",
-} | {name: f"The port's {folder}/{file}." for folder, names in _FAMILIES.items() for file, name in names.items()}
+} | {name: f"The port's {folder}/{file}." for folder, names in FAMILIES.items() for file, name in names.items()}
 
 
 @functools.lru_cache(4096)
@@ -139,7 +139,7 @@ def exposition(prefix: str, readings: dict[str, DeviceReading]) -> bytes:
             for gauge, value in gauges.items():
                 if value is not None:
                     samples[gauge].append(f"{{{labels}}} {value}")
-            add_counters(labels, port.counters, _FAMILIES)
+            add_counters(labels, port.counters, FAMILIES)
     parts = []
     for name, lines in samples.items():
         if lines:

@@ -73,7 +73,7 @@ def restore(broker: Broker, holder: Holder, serial: int, row: Row, port_downs: P
     if stored_seat and post and stored_seat[1] in post.device.ports:
         device_id, port, gid, other_ports, rung, inline, queue_bytes = stored_seat
         seat = Seat(post, port, _gid(gid), other_ports, wants.rung if rung == wants.rung else Rung(*rung), inline)
-        price = sizing.price_of(record, seat)
+        price = sizing.price_of(wants, post.device, sizing.caps_of(record, seat))
         price = price if price.queue_bytes >= queue_bytes else price._replace(queue_bytes=queue_bytes)
         books.ledger.add_qp(record.holding, post.device.account, price)
         books.seat(record, seat)

@@ -13,7 +13,7 @@ from rdmad.cli.common import cell, json_option, print_json, show
 from rdmad.policy.diagnosis import FINDING_IDS, diagnose, is_ignored
 from rdmad.protocol.errors import Error
 from rdmad.protocol.text import printable
-from rdmad.server.config_file import ConfigError, load_config
+from rdmad.server.config_file import DEFAULT_PATH, ConfigError, load_config
 
 DEADLINE_SECONDS = 90
 COULD_NOT_CHECK = 2
@@ -27,7 +27,9 @@ def _give_up(why: str, as_json: bool) -> NoReturn:
 
 
 @click.command()
-@click.option("--config", "config_path", type=click.Path(path_type=Path), metavar="FILE", help="Default: the daemon's.")
+@click.option(
+    "--config", "config_path", type=click.Path(path_type=Path), metavar="FILE", help=f"Default: {DEFAULT_PATH}."
+)
 @click.option("--ignore", multiple=True, metavar="ID[:SUBJECT]", help="Pass over a finding. May be repeated.")
 @click.option(
     "--interval", type=click.FloatRange(0, 60), default=1, metavar="SECONDS", help="How long to watch the counters."
@@ -63,7 +65,7 @@ def doctor(
                 cell(finding.severity), " ", (f"{finding.id}: {printable(finding.subject)}", "bold")
             )
             show(heading, f"  {finding.evidence}", f"  Fix: {finding.fix}", "")
-        counts = f"{len(evidence.devices)} devices, {len(findings)} findings, {len(found) - len(findings)} ignored"
+        counts = f"devices {len(evidence.devices)}, findings {len(findings)}, ignored {len(found) - len(findings)}"
         show(Text.assemble(cell(result), printable(f": {counts}. Checked through {source}.")))
     if evidence.stuck_devices:
         # A thread is still inside the kernel, and an ordinary exit would wait for it.

@@ -1,0 +1,52 @@
+"""What a grant costs, on a simulated device and with the books stored."""
+
+import socket
+import tempfile
+
+from benchmarks import bare
+from benchmarks.clients import Http, Socket, call, forked, id_in, median_us
+from benchmarks.harness import Line
+from rdmad.protocol.text import split_address
+from tests.support.daemon import Daemon, device
+
+GRANTS = 500
+ROOMY = 'sizing.queue_memory = "64GiB"\npool.limit = "64GiB"\n' + device(max_qp=1_000_000)
+OPEN = call("Open", send_wr=64, recv_wr=192, block_size=64)
+BODY = b'{"send_wr": 64, "recv_wr": 192, "block_size": 64}'
+
+
+def socket_us(client, *, close=True):
+    replies = []
+    took = median_us(lambda: replies.append(client.ask(OPEN)), GRANTS)
+    if close:
+        client.ask_all([call("Close", id=id_in(reply)) for reply in replies])
+    return took
+
+
+def rest_us(client, *, close=True):
+    replies = []
+    took = median_us(lambda: replies.append(client.ask("POST", "/v1/connections", BODY)), GRANTS)
+    for reply in replies * close:
+        client.ask("DELETE", f"/v1/connections/{id_in(reply)}")
+    return took
+
+
+def lines():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.create_server(("127.0.0.1", 0)) as tcp,
+        Daemon(ROOMY) as daemon,
+    ):
+        unix = socket.create_server(f"{folder}/bare", family=socket.AF_UNIX)
+        with unix, forked(bare.serve, unix, tcp):
+            ours, theirs = Socket(daemon.socket), Socket(f"{folder}/bare")
+            yield Line(
+                "One grant over the socket",
+                "µs",
+                lambda: socket_us(ours),
+                lambda: socket_us(theirs, close=False),
+                3,
+                1.5,
+            )
+            ours, theirs = Http(split_address(daemon.address)), Http(tcp.getsockname())
+            yield Line("One grant over REST", "µs", lambda: rest_us(ours), lambda: rest_us(theirs, close=False), 2, 1.3)

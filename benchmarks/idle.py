@@ -1,0 +1,51 @@
+"""The CPU that 1,000 idle connections take: the daemon, and one holder that has both ends of 500 pairs."""
+
+import asyncio
+import multiprocessing
+import os
+import resource
+import time
+from pathlib import Path
+
+import rdmad
+from benchmarks.clients import forked
+from benchmarks.harness import Line
+from tests.support.daemon import Daemon
+
+PAIRS = 500
+SECONDS = 3
+
+
+def hold(socket_path, ready):
+    async def main():
+        listener, ends = await rdmad.listen("127.0.0.1", 0, block_size=64), []
+        for _ in range(PAIRS):
+            ends += [await rdmad.connect("127.0.0.1", listener.port, block_size=64), await listener.accept()]
+        ready.set()
+        await asyncio.Event().wait()
+
+    os.environ["RDMAD_SOCKET"] = socket_path
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    asyncio.run(main())
+
+
+def cpu_seconds(pids):
+    return (
+        sum(int(each.read_text().split()[0]) for pid in pids for each in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+        / 1e9
+    )
+
+
+def lines():
+    ready = multiprocessing.get_context("fork").Event()
+    with Daemon() as daemon, forked(hold, daemon.socket, ready) as holder:
+        assert ready.wait(120)
+        assert daemon.get("/v1/status")["rdma_connections"] == 2 * PAIRS
+        pids = (daemon.process.pid, holder.pid)
+
+        def percent():
+            before = cpu_seconds(pids)
+            time.sleep(SECONDS)
+            return (cpu_seconds(pids) - before) / SECONDS * 100
+
+        yield Line("Idle with 1,000 connections", "% of a core", percent, None, 0.5, 0.1)

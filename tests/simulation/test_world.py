@@ -1,0 +1,34 @@
+import pytest
+
+from rdmad.policy.budget import Budget
+from rdmad.policy.credits import Credits
+from rdmad.policy.mad_queue import MadQueue
+from rdmad.policy.pool import Run, Slab
+from tests.simulation.world import simulate
+
+
+def test_the_world_holds_and_converges():
+    done = simulate(1, 40_000)
+    assert all(done[action] for action in ("_inject", "_reload", "_restart", "refused"))
+
+
+def forgetful_take(slab, count):
+    slab.free_blocks -= count
+    yield Run(slab, 0, count)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "words"),
+    [
+        (Slab, "take", forgetful_take, "two owners|freed twice"),
+        (Budget, "refusal", lambda *_, **__: None, "budget or a quota was passed"),
+        (Credits, "complete", lambda credits, ticket: credits.in_flight.remove(ticket), "credits do not add up"),
+        (MadQueue, "deliver", lambda queue, message: queue.offer((9, b""), message.mad), "timed-out send was lost"),
+    ],
+    ids=["a block given twice", "no budget", "a lost credit", "a timeout treated as an arrival"],
+)
+def test_it_catches_a_planted_fault_and_names_its_seed(monkeypatch, owner, name, fault, words):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises((AssertionError, RuntimeError), match=words) as raised:
+        simulate(1, 40_000)
+    assert "Seed 1." in raised.value.__notes__[0]

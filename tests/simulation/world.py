@@ -1,0 +1,281 @@
+"""A seeded world around the real broker, books, database and policy, on a fake clock.
+
+python -m tests.simulation.world STEPS [FIRST_SEED]
+"""
+
+import random
+import sys
+import tempfile
+import tomllib
+from collections import Counter
+from pathlib import Path
+
+from rdmad.broker.storage import start
+from rdmad.broker.storage.journal import open_books
+from rdmad.broker.storage.restore import restore
+from rdmad.broker.storage.rows import ROW
+from rdmad.policy.config import Config
+from rdmad.policy.credits import Credits
+from rdmad.policy.mad_queue import HostBudget, MadQueue, Message
+from rdmad.protocol.connections import Confirmation, RefusalReport, Request
+from rdmad.protocol.errors import Conflict, Refused
+from rdmad.protocol.usage import Pin
+from tests.support.bench import Bench
+from tests.support.daemon import device
+
+STEPS_PER_SEED = 100_000
+STEPS_BETWEEN_AUDITS = 10_000
+HOLDERS = [*range(1, 2001), *(f"web{number}" for number in range(1000))]
+DEVICES = (
+    device("a", ports=2, max_qp=6000)
+    + device("b", "rxe", max_mr=6000)
+    + device("c", "mana", memory="20MiB", memlock="8MiB")
+)
+FAULTS = [
+    *({"kind": "fail_create", "errno": errno, "count": 8} for errno in ("ENOMEM", "EINVAL", "EAGAIN", "EMFILE", "EIO")),
+    *({"kind": kind} for kind in ("port_down", "port_up", "remove", *["restore"] * 10)),
+    {"kind": "port_down", "port": 1},
+    {"kind": "fragment", "max_order": 3},
+    {"kind": "set_gids", "gids": [{"index": 5, "address": "192.0.2.5"}]},
+]
+REQUESTS = [
+    Request(send_wr=depth, recv_wr=3 * depth, block_size=size, pooled=pooled, fallback=fallback, will_confirm=confirm)
+    for depth in (4, 64, 256)
+    for size in (64, 4096)
+    for pooled in (True, True, False)
+    for fallback in (True, True, False)
+    for confirm in (True, False)
+]
+REPORTS = [
+    RefusalReport(id="-", **fields)
+    for fields in (
+        {},
+        {"errno": "ENOMEM"},
+        {"errno": "EINVAL"},
+        {"errno": "EIO"},
+        {"reason": "path_failed"},
+        {"reason": "peer_declined"},
+    )
+]
+CONFIRMATIONS = [Confirmation(id="-"), Confirmation(id="-", send_wr=1024)]
+
+
+def config_text(queue_mib, pool_mib, quota_mib, quota_count):
+    quota = f'[[quota]]\nuser = 0\nbytes = "{quota_mib}MiB"\nconnections = {quota_count}\n'
+    budgets = f'sizing.queue_memory = "{queue_mib}MiB"\npool.limit = "{pool_mib}MiB"\n'
+    return f"admission.setups_per_device = 16\n{budgets}{quota}{DEVICES}"
+
+
+class World:
+    def __init__(self, seed, state_dir):
+        self.rng = random.Random(seed)
+        self.done = Counter()
+        self._state_dir = state_dir
+        self._config = config_text(256, 8192, 6000, 3000)
+        self._records = []  # Closed ones are weeded out when they are drawn.
+        self._offers = []
+        self._owned = Counter()  # Our own map of each slab's taken blocks, kept apart from the pool's.
+        self._runs = {}
+        self._credits = Credits(4, lambda ticket: None)
+        self._mads = MadQueue(HostBudget(30_000), 20_000, 32)
+        self._timeouts_unread = 0
+        self._start(0.0)
+        weights = {
+            self._open: 2600, self._settle_offer: 1500, self._refuse: 600, self._retry: 1000, self._close: 1300,
+            self._exit: 200, self._pin: 200, self._wait: 400, self._use_credits: 1000, self._move_mads: 1000,
+            self._inject: 10, self._reload: 2, self._restart: 0.3,
+        }  # fmt: skip
+        self._actions, self._weights = list(weights), list(weights.values())
+
+    def _start(self, now):
+        self.bench = bench = Bench(self._config)
+        bench.now, bench.books.events.taps = now, []
+        self._stored = open_books(self._state_dir)
+        start.load(bench.broker, self._stored)
+        write = bench.books.flush
+        bench.books.flush = lambda: (self._follow_blocks(bench.books.changed), write())
+        for serial, text in self._stored.connections:
+            row = ROW.validate_json(text)
+            restore(bench.broker, bench.holder(row[2][1] or row[2][0]), serial, row, self._stored.port_downs)
+        bench.books.store()
+        self._records = list(bench.books.records.values())
+        self._offers = [record for record in self._records if record.state == "offered"]
+        self._follow_blocks(self._records)
+        self._levels = self._levels_now()
+
+    def _follow_blocks(self, records):
+        moved = [record for record in records if self._runs.get(record.id, ()) is not record.holding.runs]
+        for record in moved:
+            for slab, first, count in self._runs.pop(record.id, ()):
+                self._owned[slab.id] &= ~((1 << count) - 1 << first)
+        for record in moved:
+            for slab, first, count in record.holding.runs:
+                blocks = (1 << count) - 1 << first
+                assert not self._owned[slab.id] & blocks, "a block has two owners"
+                self._owned[slab.id] |= blocks
+                slab.fetched = record.holder.pid is not None
+            if record.holding.runs:
+                self._runs[record.id] = record.holding.runs
+        self._offers += [record for record in records if record.state == "offered"]
+
+    def _levels_now(self):
+        ledger, (quota,) = self.bench.books.ledger, self.bench.books.quotas
+        budgets = [(each.used_bytes, each.limit_bytes) for each in (ledger.queues, ledger.slabs, quota.budget)]
+        return [*budgets, (quota.connections, quota.settings.connections)]
+
+    def _check(self):
+        levels = self._levels_now()
+        # Use may stand above a limit that a reload has lowered, but it may never rise there.
+        for (used, limit), (before, _) in zip(levels, self._levels, strict=True):
+            assert 0 <= used <= max(limit, before), "a budget or a quota was passed"
+        self._levels = levels
+        assert self._credits.free + len(self._credits.in_flight) == 4, "credits do not add up"
+        assert self._mads.own == self._timeouts_unread, "a timed-out send was lost"
+
+    def _draw(self, records):
+        while records:
+            at = self.rng.randrange(len(records))
+            if records[at].id in self.bench.books.records:
+                return records[at]
+            records[at] = records[-1]
+            records.pop()
+        return None
+
+    def _open(self):
+        name = self.rng.choice(HOLDERS if self.rng.random() < 0.7 else HOLDERS[:5])
+        ttl_seconds = 600 if isinstance(name, str) else None
+        self._records.append(
+            self.bench.broker.open(self.bench.holder(name), self.rng.choice(REQUESTS), None, ttl_seconds)
+        )
+
+    def _settle_offer(self):
+        # The rest are left to lapse.
+        if self._offers and (record := self._offers.pop(0)).state == "offered" and self.rng.random() < 0.99:
+            if self.rng.random() < 0.85:
+                self.bench.broker.confirm(record, self.rng.choice(CONFIRMATIONS))
+            else:
+                self.bench.broker.refuse(record, self.rng.choice(REPORTS))
+
+    def _refuse(self):
+        if record := self._draw(self._records):
+            self.bench.broker.refuse(record, self.rng.choice(REPORTS))
+
+    def _retry(self):
+        if record := self._draw(self._records):
+            self.bench.broker.retry(record)
+
+    def _close(self):
+        if record := self._draw(self._records):
+            self.bench.broker.close(record)
+
+    def _exit(self):
+        self.bench.broker.holder_exited(self.bench.holder(self.rng.randint(1, 2000)))
+
+    def _pin(self):
+        for device_id in list(self.bench.books.posts)[-1:]:
+            pin = Pin(id=self.rng.choice("xy"), device_id=device_id, size_bytes=self.rng.randint(1, 4 << 20))
+            self.bench.broker.pin(self.bench.holder(self.rng.randint(1, 50)), pin)
+
+    def _wait(self):
+        self.bench.advance(self.rng.expovariate(2))
+
+    def _use_credits(self):
+        credits, choice = self._credits, self.rng.random()
+        if choice < 0.45:
+            credits.ask(self.done.total())
+        elif choice < 0.55:
+            credits.withdraw(next(iter(credits.waiting), None))
+        elif credits.in_flight:
+            credits.complete(self.rng.choice(sorted(credits.in_flight)))
+
+    def _move_mads(self):
+        choice = self.rng.random()
+        if choice < 0.6:
+            self._mads.offer((self.rng.choice((1, 1, 1, 2, 3)), b""), bytes(self.rng.choice((256, 256, 2000))))
+        elif choice < 0.7:
+            self._mads.deliver(Message(True, 9, b"", bytes(24)))
+            self._timeouts_unread += 1
+        elif len(self._mads):
+            self._timeouts_unread -= self._mads.take().timed_out
+
+    def _inject(self):
+        self.bench.fault(self.rng.choice("abc"), **self.rng.choice(FAULTS))
+
+    def _reload(self, *limits):
+        choices = ((8, 256, 256), (512, 8192, 8192), (256, 6000, 6000), (300, 3000, 3000))
+        self._config = config_text(*limits or map(self.rng.choice, choices))
+        self.bench.books.reconfigure(Config.model_validate(tomllib.loads(self._config)))
+
+    def _restart(self):
+        def blocks_by_id():
+            records = self.bench.books.records.values()
+            return {
+                each.id: [(run.slab.id, *run[1:]) for run in each.holding.runs]
+                for each in records
+                if each.state and each.holder.pid
+            }
+
+        before = blocks_by_id()
+        self._stored.database.close()
+        self._owned, self._runs = Counter(), {}
+        self._start(self.bench.now + 1)
+        assert blocks_by_id() == before, "a restart lost or changed a grant"
+
+    def run(self, steps):
+        for number, action in enumerate(self.rng.choices(self._actions, self._weights, k=steps), 1):
+            self.done[action.__name__] += 1
+            try:
+                action()
+            except (Conflict, Refused):
+                self.done["refused"] += 1
+            self._check()
+            if number % STEPS_BETWEEN_AUDITS == 0:
+                self.bench.audit(within_limits=False)
+
+    def converge(self):
+        """The faults stop. Every connection must get back to RDMA, and then the books must return to zero."""
+        bench = self.bench
+        for name in "abc":
+            bench.fault(name, "restore")
+        self._reload(4096, 65_536, 65_536, 1_000_000)
+        bench.advance(20)
+        bench.advance(20)
+        for record in list(bench.books.records.values()):
+            bench.broker.retry(record)
+            if record.state == "offered":
+                bench.confirm(record)
+            assert (record.state, record.on_tcp) == ("active", False), f"no way back to RDMA: {record.cause}"
+        for holder in [holder for holder in bench.books.holders.values() if holder.pid]:
+            bench.broker.holder_exited(holder)
+        bench.advance(601)
+        bench.assert_empty()
+        assert not any(used for used, _ in self._levels_now())
+        assert not self._stored.database.connections()
+
+    def close(self):
+        self._stored.database.close()
+
+
+def simulate(seed, steps):
+    with tempfile.TemporaryDirectory(prefix="rdmad-world-") as folder:
+        world = World(seed, Path(folder))
+        try:
+            world.run(steps)
+            world.converge()
+        except Exception as error:
+            error.add_note(f"Seed {seed}. To repeat it: python -m tests.simulation.world {steps} {seed}")
+            raise
+        finally:
+            world.close()
+    return world.done
+
+
+if __name__ == "__main__":
+    total, first_seed = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else random.randrange(1 << 30)
+    for seed, before in enumerate(range(0, total, STEPS_PER_SEED), first_seed):
+        steps = min(STEPS_PER_SEED, total - before)
+        done = simulate(seed, steps)
+        print(
+            f"{before + steps} steps clean; seed {seed} had {done['_inject']} faults and {done['_restart']} restarts",
+            flush=True,
+        )
