@@ -123,3 +123,12 @@ async def test_buffers_that_cannot_be_exposed_say_what_to_do():
         columns = numpy.asfortranarray(numpy.arange(6).reshape(2, 3))
         async with near.expose(columns) as window:
             assert await _.read(window.token) == columns.tobytes("F")
+
+
+async def test_registering_just_as_a_device_is_removed_succeeds(start_daemon):
+    daemon = start_daemon(device())
+    buffer = bytearray(b"still here")
+    async with pair() as (near, far):
+        daemon.fault("sim0", "remove")
+        async with await rdmad.register(buffer), far.expose(buffer) as window:
+            assert await near.read(window.token) == buffer

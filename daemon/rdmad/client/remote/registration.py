@@ -10,7 +10,8 @@ from rdmad.client.buffers import Buffer, address_of, flat_bytes
 from rdmad.client.session import Session, sessions
 from rdmad.client.waiting import spawn
 from rdmad.policy.ladder import classify
-from rdmad.protocol.errors import Problem, Refused, Unavailable
+from rdmad.protocol.errors import NotFound, Problem, Refused, Unavailable
+from rdmad.protocol.reasons import Reason
 from rdmad.verbs.interface import Access, Region
 
 MAX_REGISTERED_BUFFERS = 4096
@@ -42,9 +43,12 @@ class Pinned:
         except Refused:
             raise
         except Problem as problem:
-            raise Refused(problem.detail, reason="device_error") from problem
+            reason = Reason.NO_DEVICE if isinstance(problem, NotFound) else Reason.BUSY
+            raise Refused(problem.detail, reason=reason) from problem
         except OSError as error:
             why = classify(error.errno or 0, "register")
+            if adapter.is_closed:
+                why = why._replace(reason=Reason.NO_DEVICE)
             raise Refused(
                 f"registering {len(self.view)} bytes on {adapter.device.name}: {why.detail}", reason=why.reason
             ) from error
@@ -139,7 +143,12 @@ async def register(buffer: Buffer) -> Registration:
     try:
         for session in [session for (owner, _), session in sessions.copy().items() if owner is loop]:
             for station in list(session.stations.values()):
-                await registration._pinned_on(session, station.adapter, registration)
+                try:
+                    await registration._pinned_on(session, station.adapter, registration)
+                except Refused as refused:
+                    # A device that is being removed needs no registration.
+                    if refused.reason != Reason.NO_DEVICE:
+                        raise
     except BaseException:
         await registration.close()
         raise
