@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run install dist test test-host test-kernel test-adapter lint
+.PHONY: run install dist test test-host test-kernel test-adapter soak churn bench lint
 
 run: $(INSTALLED)
 	@printf '%s\n' '' 'Starting rdmad with simulated devices. In another terminal, try:' '' \
@@ -32,6 +32,16 @@ test-kernel: $(INSTALLED)
 # The kernel tests that change nothing on the host, on an adapter of your own.
 test-adapter: $(INSTALLED)
 	$(BIN)/pytest --device '$(DEVICE)' --address '$(ADDRESS)'
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.simulation.world $(or $(STEPS),10000000)
+
+churn: $(INSTALLED)
+	$(BIN)/python -m tests.simulation.churn $(or $(MINUTES),30)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks grants scale scrape idle tcp
+	tools/bench-guest
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -163,16 +163,25 @@ class MadQueue:
             self.unsolicited_bytes += size_bytes
 
     def _append(self, source: Source, entry: bytes) -> None:
+        # Every arrival comes through here, so it keeps the counts itself instead of calling _count.
+        size_bytes = len(entry) + ENTRY_OVERHEAD_BYTES
         lane = self._lanes.get(source)
         if lane:
-            self._count(lane, 1, _cost_bytes(entry))
+            lane.size_bytes += size_bytes
         else:
             lane = self._lanes[source] = _Lane(source)
             heapq.heappush(self._heads, (entry, source))
-            self._count(lane, 1, _cost_bytes(entry), LANE_BYTES)
+            lane.size_bytes = size_bytes = size_bytes + LANE_BYTES
         lane.entries.append(entry)
-        if source is not _OWN and (not self._widest or lane.size_bytes > self._widest.size_bytes):
-            self._widest = lane
+        self._host.used_bytes += size_bytes
+        if source is _OWN:
+            self.own += 1
+            self.own_bytes += size_bytes
+        else:
+            self.unsolicited += 1
+            self.unsolicited_bytes += size_bytes
+            if lane is not self._widest and (not self._widest or lane.size_bytes > self._widest.size_bytes):
+                self._widest = lane
         if self.unsolicited + self.own > self.high_water:
             self.high_water = self.unsolicited + self.own
         if self.unsolicited_bytes + self.own_bytes > self.high_water_bytes:

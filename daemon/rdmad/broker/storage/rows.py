@@ -1,9 +1,11 @@
 """A connection as it is stored: one JSON array. This is format 1, so any change here needs a migration."""
 
+import functools
+
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from rdmad.broker.records import Record
+from rdmad.broker.records import MAX_WANTS_SHARED, Record, Wants
 from rdmad.protocol.connections import BlockSize, State
 from rdmad.protocol.devices import GidType
 from rdmad.protocol.reasons import Reason
@@ -38,18 +40,25 @@ Row = tuple[
 ROW: TypeAdapter[Row] = TypeAdapter(Row)
 
 
+@functools.lru_cache(MAX_WANTS_SHARED)
+def _plain(wants: Wants) -> StoredWants:
+    """Plain tuples encode much faster than named ones."""
+    return (wants.device, wants.rung[:], wants.floor[:], *wants[3:])
+
+
 def encode(record: Record, now: float, lease_end: float | None) -> bytes:
     holder, seat, price, route = record.holder, record.seat, record.holding.price, record.hints.route
     stored_seat = None
     if seat and price:
+        rung = seat.rung[:]
         gid = (seat.gid.index, seat.gid.text, seat.gid.type, seat.gid.netdev)
-        stored_seat = (seat.post.device.id, seat.port, gid, seat.other_ports, seat.rung, seat.inline, price.queue_bytes)
+        stored_seat = (seat.post.device.id, seat.port, gid, seat.other_ports, rung, seat.inline, price.queue_bytes)
     return to_json(
         (
             record.id,
             now,
             (holder.name, holder.pid, holder.uid, holder.facts.started),
-            record.wants,
+            _plain(record.wants),
             str(route.peer) if route else None,
             (record.ttl_seconds, lease_end) if lease_end else None,
             record.state,
@@ -58,7 +67,7 @@ def encode(record: Record, now: float, lease_end: float | None) -> bytes:
                 (slab.id, first, count, [each.device_id for each in slab.registered_on])
                 for slab, first, count in record.holding.runs
             ],
-            record.blocks_rung,
+            record.blocks_rung and record.blocks_rung[:],
             record.steps,
             record.cause,
             (record.on_tcp, record.was_active, record.keeps_blocks),
