@@ -107,7 +107,7 @@ class Daemon:
 
         def ready():
             assert self.process.poll() is None, self.log
-            return re.search(r"is ready on .* http://(\S+);", self.log)
+            return re.search(r"is ready on .* https?://(\S+);", self.log)
 
         self.address = eventually(ready)[1]
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import resource
 import socket
 import ssl
+from asyncio import sslproto
 from typing import cast
 
 from aiohttp import web
@@ -16,7 +18,8 @@ from rdmad.server.sockets import StartError
 MAX_CLIENTS = 1024
 BACKLOG = 1024
 KEEP_ALIVE_SECONDS = 75
-TLS_HANDSHAKE_SECONDS = 10
+# asyncio would give each TLS client 256 KiB before it has sent a byte.
+TLS_READ_BYTES = 4096
 # The kernel cuts off a client that leaves what we sent unread for this long.
 UNREAD_MILLISECONDS = 20_000
 SHUTDOWN_SECONDS = 0.5
@@ -27,28 +30,59 @@ _FULL = b"HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nContent-Lengt
 class _Doorman(asyncio.Protocol):
     """Stands in front of aiohttp, which has neither a limit on clients nor a deadline for a first request."""
 
-    def __init__(self, lobby: Lobby, inner: asyncio.Protocol) -> None:
+    def __init__(self, lobby: Lobby, inner: asyncio.Protocol, tls: ssl.SSLContext | None) -> None:
         self._lobby = lobby
         self._inner = inner
+        self._tls = tls
+        self._handshake: asyncio.Task[None] | None = None
+        self._early = b""
         self._is_in = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._is_in = self._lobby.enter(self._transport.abort, None)
-        if self._is_in:
-            self._inner.connection_made(transport)
-        else:
-            self._transport.write(_FULL)
+        if not self._lobby.enter(self.cut_off, None):
+            if not self._tls:
+                self._transport.write(_FULL)
             self._transport.close()
+        elif self._tls:
+            # Begun here and not by the listener, so that a client counts before its handshake takes any memory.
+            self._transport.pause_reading()
+            self._handshake = asyncio.create_task(self._shake_hands(self._tls))
+        else:
+            self._let_in(transport)
+
+    async def _shake_hands(self, tls: ssl.SSLContext) -> None:
+        secured = None
+        if not self._transport.is_closing():
+            with contextlib.suppress(OSError):
+                secured = await asyncio.get_running_loop().start_tls(self._transport, self, tls, server_side=True)
+        self._handshake = None
+        if secured and not self._transport.is_closing():
+            self._let_in(secured)
+        else:
+            self._lobby.leave(self.cut_off)
+            self.cut_off()
+
+    def _let_in(self, transport: asyncio.BaseTransport) -> None:
+        self._is_in = True
+        self._inner.connection_made(transport)
+        early, self._early = self._early, b""
+        if early:
+            self._inner.data_received(early)
+
+    def cut_off(self) -> None:
+        self._transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._lobby.leave(self.cut_off)
         if self._is_in:
-            self._lobby.leave(self._transport.abort)
             self._inner.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         if self._is_in:
             self._inner.data_received(data)
+        else:
+            self._early += data  # It came with the handshake's last bytes, a turn before start_tls returns.
 
     def pause_writing(self) -> None:
         self._inner.pause_writing()
@@ -61,13 +95,22 @@ async def serve(
     stack: contextlib.AsyncExitStack, app: web.Application, address: str, tls: ssl.SSLContext | None
 ) -> str:
     """Returns the URL."""
-    lobby = Lobby(MAX_CLIENTS, MAX_CLIENTS)
+    # Monitoring must not use up the descriptors that holders need.
+    most = min(MAX_CLIENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
+    lobby = Lobby(most, most)
+    if tls:
+        sslproto.SSLProtocol.max_size = TLS_READ_BYTES
 
     @web.middleware
     async def note_request(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.transport:
-            lobby.has_spoken(request.transport.abort)
-        return await handler(request)
+        doorman = request.transport.get_protocol() if request.transport else None
+        if not isinstance(doorman, _Doorman):
+            return await handler(request)
+        lobby.has_spoken(doorman.cut_off)
+        try:
+            return await handler(request)
+        finally:
+            lobby.is_idle(doorman.cut_off)
 
     app.middlewares.insert(0, note_request)
     runner = web.AppRunner(
@@ -82,11 +125,9 @@ async def serve(
     make_handler = cast(web.Server, runner.server)
     try:
         server = await asyncio.get_running_loop().create_server(
-            lambda: _Doorman(lobby, make_handler()),
+            lambda: _Doorman(lobby, make_handler(), tls),
             *split_address(address),
             backlog=BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=TLS_HANDSHAKE_SECONDS if tls else None,
         )
     except OSError as error:
         raise StartError(f"cannot listen on {address}: {error.strerror}") from error

@@ -15,7 +15,7 @@ class Lobby:
         self._max_per_origin = max_per_origin
         self._origins: dict[CutOff, Hashable] = {}
         self._per_origin: Counter[Hashable] = Counter()
-        self._silent: dict[CutOff, asyncio.TimerHandle] = {}
+        self._silent: dict[CutOff, asyncio.TimerHandle | None] = {}
 
     def enter(self, cut_off: CutOff, origin: Hashable) -> bool:
         """A client is known by the function that cuts it off. False if there is no room."""
@@ -37,6 +37,11 @@ class Lobby:
     def has_spoken(self, cut_off: CutOff) -> None:
         if timer := self._silent.pop(cut_off, None):
             timer.cancel()
+
+    def is_idle(self, cut_off: CutOff) -> None:
+        """It may stay, but makes room for a newcomer until it speaks again."""
+        if cut_off in self._origins:
+            self._silent.setdefault(cut_off, None)
 
     def leave(self, cut_off: CutOff) -> None:
         self.has_spoken(cut_off)
