@@ -1,4 +1,7 @@
+import contextlib
 import json
+import os
+import signal
 import subprocess
 
 import pytest
@@ -60,3 +63,26 @@ def test_errors_are_one_line(daemon, tmp_path):
     assert daemon.ctl("sim", "remove", "sim9", check=False).stderr == "Error: there is no simulated device sim9\n"
     done = subprocess.run([BIN / "rdmactl", "--socket", tmp_path / "none", "status"], capture_output=True, text=True)
     assert (done.returncode, "Is it running?" in done.stderr) == (1, True)
+
+
+def test_top_redraws_in_a_terminal_until_it_is_interrupted(daemon):
+    screen, terminal = os.openpty()
+    command = [BIN / "rdmactl", "--socket", daemon.socket, "top", "--interval", "0.1"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "160", "LINES": "50"}
+    with (
+        subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment) as top,
+        os.fdopen(screen, "rb", 0) as shown,
+    ):
+        os.close(terminal)
+        seen = b""
+        while b"sim2/1" not in seen:
+            seen += shown.read(65536)
+        connection = daemon.open(holder="latecomer")
+        while b"latecomer" not in seen:
+            seen += shown.read(65536)
+        top.send_signal(signal.SIGINT)
+        with contextlib.suppress(OSError):
+            while True:
+                seen += shown.read(65536)
+    assert b"Traceback" not in seen
+    daemon.close(connection)

@@ -46,6 +46,8 @@ class DeviceChanges:
         for record in self._books.records.values():
             if record.wants.device == old_name:
                 record.wants = record.wants._replace(device=device.name)
+                self._books.changed[record] = None
+        self._books.store()
         self._forget_steps(old_name)
         self._announce("device_renamed", device, connections=len(post.records), detail=f"it was {old_name}")
 

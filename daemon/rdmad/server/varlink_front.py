@@ -179,9 +179,9 @@ async def serve(service: Service, listener: socket.socket) -> None:
                 await asyncio.sleep(ACCEPT_RETRY_SECONDS)
                 continue
             task = asyncio.create_task(_Client(service, sock).serve(lobby))
-            await asyncio.sleep(0)  # It enters the lobby before the next is let in.
             clients.add(task)
             task.add_done_callback(clients.discard)
+            await asyncio.sleep(0)  # It enters the lobby before the next is let in.
     finally:
         for task in clients:
             task.cancel()
