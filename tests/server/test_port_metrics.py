@@ -118,6 +118,14 @@ def test_a_stuck_device_is_marked_stale_and_threads_do_not_pile_up(start_daemon,
     eventually(lambda: daemon.metric("rdmad_device_stale") == 0)
 
 
+def test_a_stuck_device_does_not_hold_up_a_stop(start_daemon, tmp_path):
+    os.mkfifo(write_device(tmp_path, "stuck", **{"ports/1/counters/link_downed": 1}) / "ports/1/counters/symbol_error")
+    daemon = start_daemon("", "--sysfs", tmp_path, simulate=False)
+    assert daemon.metric("rdmad_device_stale") == 1
+    daemon.process.terminate()
+    assert daemon.process.wait(60) == 0
+
+
 def test_monitor_only_takes_nothing_and_the_second_address_serves_only_metrics(start_daemon):
     daemon = start_daemon('monitor_only = true\nhttp.metrics_listen = "127.0.0.1:0"')
     assert "monitor only" in daemon.open()["detail"]

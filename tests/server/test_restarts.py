@@ -19,6 +19,11 @@ from tests.support.pairs import exchange, link_of, pair, until
 
 KILLS = int(os.environ.get("KILLS", "4"))
 SMALL = 'pool.reserve = "2MiB"\n'
+HARMS = {
+    "newer": "PRAGMA user_version = 2",
+    "row": "UPDATE connections SET json = '[1]'",
+    "shared blocks": "INSERT INTO connections SELECT serial + 1, json FROM connections",
+}
 
 
 def restart(daemon):
@@ -97,7 +102,7 @@ def device_id_of_a_fresh_sim0():
     return Bench(device()).simulator.devices["sim0"].id
 
 
-@pytest.mark.parametrize("harm", ["garbage", "newer", "row"])
+@pytest.mark.parametrize("harm", ["garbage", *HARMS])
 def test_a_damaged_or_newer_database_is_set_aside_untouched(start_daemon, harm):
     daemon = start_daemon(SMALL)
     daemon.open()
@@ -108,7 +113,7 @@ def test_a_damaged_or_newer_database_is_set_aside_untouched(start_daemon, harm):
         path.write_bytes(b"not a database" * 1000)
     else:
         with books_of(daemon) as books:
-            books.execute("PRAGMA user_version = 2" if harm == "newer" else "UPDATE connections SET json = '[1]'")
+            books.execute(HARMS[harm])
     harmed = path.read_bytes()
     daemon.start()
     (aside,) = daemon.folder.glob("books.sqlite3.set-aside-*[0-9]")

@@ -122,10 +122,9 @@ def full_app(service: Service, metrics: Metrics, guard: Guard) -> web.Applicatio
         [web.get("/openapi.json", schema), web.get("/v1/events", partial(_events, service), allow_head=False)]
     )
     for file in resources.files("rdmad.server").joinpath("page").iterdir():
-        media_type = PAGE_TYPES[file.name.rpartition(".")[2]]
-        app.router.add_get(
-            "/" if file.name == "index.html" else f"/page/{file.name}", partial(_page, file.read_bytes(), media_type)
-        )
+        if media_type := PAGE_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/page/{file.name}"
+            app.router.add_get(path, partial(_page, file.read_bytes(), media_type))
     for operation in OPERATIONS.values():
         if route := operation.http:
             # aiohttp's own pattern would miss a holder with braces in its name.

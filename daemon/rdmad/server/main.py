@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import os
 import resource
 import sys
 from pathlib import Path
@@ -75,3 +76,5 @@ def main(
         asyncio.run(daemon.run(daemon.Options(config, simulate, listen, socket, state_dir, sysfs), settings))
     except StartError as error:
         sys.exit(f"rdmad: {printable(str(error))}")
+    # All is closed. An ordinary exit would now wait for any thread that a stuck device holds.
+    os._exit(0)

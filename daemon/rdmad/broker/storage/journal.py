@@ -25,8 +25,7 @@ def _read(path: Path) -> Stored:
     opened = Database(path)
     try:
         stored = Stored(opened, opened.connections(), opened.port_downs())
-        for _, text in stored.connections:
-            rows.ROW.validate_json(text)
+        rows.check_all(text for _, text in stored.connections)
     except (ValueError, sqlite3.DatabaseError) as error:
         opened.close()
         raise Unusable("it is damaged: its rows cannot be read") from error

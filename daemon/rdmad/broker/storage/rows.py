@@ -1,12 +1,14 @@
 """A connection as it is stored: one JSON array. This is format 1, so any change here needs a migration."""
 
 import functools
+from collections.abc import Iterable
+from ipaddress import ip_address
 
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from rdmad.broker.records import MAX_WANTS_SHARED, Record, Wants
-from rdmad.protocol.connections import BlockSize, State
+from rdmad.protocol.connections import SLAB_BYTES, BlockSize, State
 from rdmad.protocol.devices import GidType
 from rdmad.protocol.reasons import Reason
 
@@ -73,3 +75,22 @@ def encode(record: Record, now: float, lease_end: float | None) -> bytes:
             (record.on_tcp, record.was_active, record.keeps_blocks),
         )
     )
+
+
+def check_all(texts: Iterable[bytes]) -> None:
+    """Raises ValueError unless every row can be restored. SQLite's own check sees no damage inside a value."""
+    taken: dict[tuple[str, int], int] = {}
+    addresses = set()
+    for text in texts:
+        _, _, _, wants, peer, _, _, seat, runs, *_ = ROW.validate_json(text)
+        addresses.update((peer or "::", seat[2][1] if seat else "::"))
+        for slab, first, count, _ in runs:
+            key = (slab, block_size := wants[6])
+            if not 0 <= first < first + count <= SLAB_BYTES // block_size:
+                raise ValueError("blocks lie outside their slab")
+            blocks = (1 << count) - 1 << first
+            if taken.get(key, 0) & blocks:
+                raise ValueError("a block has two owners")
+            taken[key] = taken.get(key, 0) | blocks
+    for address in addresses:
+        ip_address(address)

@@ -8,7 +8,7 @@ from rdmad.broker.processes import Processes
 from rdmad.broker.records import Holder
 from rdmad.broker.storage.journal import Journal, Stored
 from rdmad.broker.storage.restore import restore
-from rdmad.broker.storage.rows import ROW, StoredHolder
+from rdmad.broker.storage.rows import ROW
 from rdmad.host.process import read_facts
 
 ROWS_BETWEEN_PAUSES = 1000
@@ -24,11 +24,12 @@ def load(broker: Broker, stored: Stored) -> None:
 
 async def restore_all(broker: Broker, processes: Processes, stored: Stored) -> None:
     books = broker.books
-    holders: dict[StoredHolder, Holder | None] = {}
+    holders: dict[tuple[str, int | None], Holder | None] = {}
     dead: list[tuple[int]] = []
     for count, (serial, text) in enumerate(stored.connections, 1):
         row = ROW.validate_json(text)
-        name, pid, uid, started = who = row[2]
+        name, pid, uid, started = row[2]
+        who = (name, started)
         if pid is None:
             holders[who] = books.holder(name)
         elif who not in holders:
