@@ -121,7 +121,8 @@ class Link:
                 return
             offset = outbox.cursor
             payload_bytes = self._segment_bytes - _HEADER_BYTES
-            self._post(offset, outbox.take(min(room, MAX_POST_BYTES // payload_bytes + 1) * payload_bytes))
+            parts = outbox.take(min(room, MAX_POST_BYTES // payload_bytes + 1) * payload_bytes)
+            self._post(offset, parts[0] if len(parts) == 1 else b"".join(parts))
 
     def report(self) -> bool:
         if (

@@ -20,8 +20,8 @@ class Outbox:
         self._unsent.append(chunk)
         self.end += len(chunk)
 
-    def take(self, most_bytes: int) -> Chunk:
-        """The next bytes from the cursor. There must be some."""
+    def take(self, most_bytes: int) -> list[Chunk]:
+        """The next bytes from the cursor, not joined, so that the path copies them only once."""
         unsent = self._unsent
         parts = []
         while unsent and most_bytes:
@@ -31,11 +31,10 @@ class Outbox:
                 unsent.appendleft(view[most_bytes:])
                 chunk = view[:most_bytes]
             most_bytes -= len(chunk)
+            self.cursor += len(chunk)
             parts.append(chunk)
-        data = parts[0] if len(parts) == 1 else b"".join(parts)
-        self._kept.append(data)
-        self.cursor += len(data)
-        return data
+        self._kept += parts
+        return parts
 
     def acknowledge(self, offset: int) -> None:
         self.acknowledged = offset

@@ -44,7 +44,8 @@ class TcpPath(asyncio.Protocol):
     def __init__(self, owner: Owner) -> None:
         self.closed = asyncio.Event()
         self._owner = owner
-        self._splitter = wire.Splitter({Frame.HELLO: MAX_CONTROL_BYTES}, self._on_frame)
+        self._splitter = wire.Splitter({Frame.HELLO: MAX_CONTROL_BYTES}, self._on_frame, self._on_cut_frame)
+        self._segment_reached = 0
         self._paused = False
         self._report_owed = False
         self._finishing = False
@@ -82,6 +83,19 @@ class TcpPath(asyncio.Protocol):
         else:
             self._splitter.limits = _LIMITS_AFTER_HELLO
             self._owner.on_hello(wire.Hello.model_validate_json(bytes(body)))
+
+    def _on_cut_frame(self, kind: int, start: memoryview) -> wire.Sink | None:
+        """A segment's data goes on as it arrives, since gathering the frame first would cost a copy."""
+        if kind != _SEGMENT or len(start) < SEGMENT.size:
+            return None
+        self._segment_reached = SEGMENT.unpack_from(start)[0] + len(start) - SEGMENT.size
+        self._on_frame(kind, start)
+        return self._on_more_of_segment
+
+    def _on_more_of_segment(self, data: memoryview) -> None:
+        offset = self._segment_reached
+        self._segment_reached += len(data)
+        self._owner.channel.on_segment(offset, data)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
@@ -126,12 +140,11 @@ class TcpPath(asyncio.Protocol):
         outbox = channel.outbox
         while outbox.cursor < outbox.end and not self._paused and not self.transport.is_closing():
             offset = outbox.cursor
-            data = outbox.take(MAX_FRAME_DATA_BYTES)
+            parts = outbox.take(MAX_FRAME_DATA_BYTES)
             received = channel.reported_received = channel.received
             consumed = channel.reported_consumed = channel.consumed
-            self.transport.write(
-                _SEGMENT_FRAME.pack(_SEGMENT, SEGMENT.size + len(data), offset, received, consumed, 0) + data
-            )
+            header = _SEGMENT_FRAME.pack(_SEGMENT, SEGMENT.size + outbox.cursor - offset, offset, received, consumed, 0)
+            self.transport.write(b"".join([header, *parts]))
 
     def abort(self) -> None:
         """A forked child has a copy of the socket, so closing ours alone would tell the peer nothing."""

@@ -46,13 +46,27 @@ class Violation(Exception):
     """The peer broke the protocol."""
 
 
-class Splitter:
-    """Cuts bytes into (kind, body). It takes memory only for bytes that have arrived, whatever a length claims."""
+Sink = Callable[[memoryview], object]
 
-    def __init__(self, limits: Mapping[int, int], on_body: Callable[[int, memoryview | bytes], None]) -> None:
+
+class Splitter:
+    """Cuts bytes into (kind, body). It takes memory only for bytes that have arrived, whatever a length claims.
+
+    `on_cut` sees the start of a body that has not all arrived. If it returns a sink, that gets the rest as it comes,
+    and `on_body` is not called.
+    """
+
+    def __init__(
+        self,
+        limits: Mapping[int, int],
+        on_body: Callable[[int, memoryview | bytes], None],
+        on_cut: Callable[[int, memoryview], Sink | None] = lambda kind, start: None,
+    ) -> None:
         self.limits = limits
         self._on_body = on_body
+        self._on_cut = on_cut
         self._prefix = b""
+        self._sink: Sink | None = None
         self._body: io.BytesIO | None = None
         self._kind = 0
         self._missing = 0
@@ -61,14 +75,15 @@ class Splitter:
         view = memoryview(self._prefix + data if self._prefix else data)
         self._prefix = b""
         at, end = 0, len(view)
-        if self._body:
+        if self._sink:
             at = min(self._missing, end)
-            self._body.write(view[:at])
             self._missing -= at
+            self._sink(view[:at])
             if self._missing:
                 return
-            body, self._body = self._body.getvalue(), None
-            self._on_body(self._kind, body)
+            body, self._body, self._sink = self._body, None, None
+            if body:
+                self._on_body(self._kind, body.getvalue())
         while end - at >= PREFIX.size:
             kind, length = PREFIX.unpack_from(view, at)
             if length > self.limits.get(kind, -1):
@@ -76,8 +91,11 @@ class Splitter:
             start = at + PREFIX.size
             at = start + length
             if at > end:
-                self._kind, self._missing, self._body = kind, at - end, io.BytesIO()
-                self._body.write(view[start:])
+                self._kind, self._missing, self._sink = kind, at - end, self._on_cut(kind, view[start:])
+                if not self._sink:
+                    self._body = io.BytesIO()
+                    self._sink = self._body.write
+                    self._sink(view[start:])
                 return
             self._on_body(kind, view[start:at])
         if at < end:
