@@ -33,6 +33,8 @@ def mutate(data, max_size, seed):
 
 logging.disable(logging.WARNING)
 with running(name) as run:
-    arguments = [program, str(corpus), f"-artifact_prefix={corpus}-", "-timeout=30", *flags]
+    # libFuzzer replays files only if it is given no folder.
+    folders = [str(corpus)] if all(flag.startswith("-") for flag in flags) else []
+    arguments = [program, *folders, f"-artifact_prefix={corpus}-", "-timeout=30", *flags]
     atheris.Setup(arguments, run, custom_mutator=mutate)
     atheris.Fuzz()

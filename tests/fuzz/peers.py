@@ -129,11 +129,20 @@ async def _outcome_of(chunks):
     return outcome
 
 
+def _rest_of_last_frame(stream):
+    at = 0
+    while at + PREFIX.size <= len(stream):
+        at += PREFIX.size + PREFIX.unpack_from(stream, at)[1]
+    return bytes(min(max(0, at - len(stream)), SEGMENT.size + wire.MAX_FRAME_DATA_BYTES))
+
+
 async def frames(data):
     """A chunk size, then the socket's bytes after the handshake. How they are cut must make no difference."""
     size, stream = 1 + sum(data[:1]), data[1:]
     chunks = [stream[at : at + size] for at in range(0, len(stream), size)]
-    assert await _outcome_of([stream]) == await _outcome_of(chunks)
+    # How soon an unfinished frame is acted on may depend on the cuts.
+    rest = _rest_of_last_frame(stream)
+    assert await _outcome_of([stream + rest]) == await _outcome_of([*chunks, rest])
 
 
 async def tokens(data):
@@ -193,6 +202,7 @@ HANDSHAKE_SEEDS = [
     for endpoint in (None, _ENDPOINT)
 ]
 FRAME_SEEDS = [
+    b"\5" + _segment(0, bytes(6))[:-4],
     b"\2" + _segment(0, framed(Record.MESSAGE, b"one") + framed(Record.MESSAGE, b"") + framed(Record.END, b"")),
     b"\0" + _segment(0, framed(Record.MESSAGE, b"again")[:7]) + _segment(0, framed(Record.MESSAGE, b"again")),
     b"\7" + framed(Frame.STATUS, STATUS.pack(1, 9, 9, 9)) + framed(Frame.CONTROL, _LATER[0]),
