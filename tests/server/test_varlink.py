@@ -35,6 +35,8 @@ def test_a_slab_is_a_sealed_memfd_and_the_reserve_is_refilled(daemon):
     kept = [each for each in Path(f"/proc/{daemon.process.pid}/fd").iterdir() if "memfd" in str(each.resolve())]
     assert len(kept) == 2
     assert status.st_ino not in [each.stat().st_ino for each in kept]
+    line.call("FetchSlab", id=grant["extents"][0]["slab"])
+    assert os.fstat(line.descriptors[1]).st_blocks == 0
     line.call("Close", id=grant["id"])
 
 

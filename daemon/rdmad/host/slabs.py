@@ -20,10 +20,12 @@ class SlabMemory(NamedTuple):
     huge: bool
 
 
-def _make(flags: int) -> int:
+def _make(flags: int, *, faulted_in: bool = True) -> int:
     descriptor = os.memfd_create("rdmad-slab", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
     try:
-        os.posix_fallocate(descriptor, 0, SLAB_BYTES)
+        os.ftruncate(descriptor, SLAB_BYTES)
+        if faulted_in:
+            os.posix_fallocate(descriptor, 0, SLAB_BYTES)
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
     except OSError:
         os.close(descriptor)
@@ -36,6 +38,11 @@ def make_slab(huge_pages: bool) -> SlabMemory:
         with contextlib.suppress(OSError):
             return SlabMemory(_make(os.MFD_HUGETLB | os.MFD_HUGE_2MB), huge=True)
     return SlabMemory(_make(0), huge=False)
+
+
+def make_empty_slab() -> int:
+    """It takes no memory until somebody touches it, and then counts against that process's cgroup."""
+    return _make(0, faulted_in=False)
 
 
 class Reserve:
@@ -52,12 +59,12 @@ class Reserve:
             os.close(self.slabs.pop().descriptor)
         self._drawn_on.set()
 
-    async def take(self, *, from_reserve: bool) -> int:
+    async def take(self) -> int:
         """A descriptor that the caller must close."""
-        if from_reserve and self.slabs:
+        if self.slabs:
             self._drawn_on.set()
             return self.slabs.popleft().descriptor
-        return (await asyncio.to_thread(make_slab, self.huge_pages and from_reserve)).descriptor
+        return (await asyncio.to_thread(make_slab, self.huge_pages)).descriptor
 
     async def keep_filled(self) -> None:
         try:

@@ -4,6 +4,7 @@ from rdmad.broker import views
 from rdmad.broker.operations.table import Caller, Http, operation
 from rdmad.broker.records import Holder
 from rdmad.broker.service import Service
+from rdmad.host.slabs import make_empty_slab
 from rdmad.protocol.base import ById, Empty, NoParameters
 from rdmad.protocol.connections import SLAB_BYTES
 from rdmad.protocol.errors import Forbidden, NotFound, Unavailable
@@ -28,10 +29,10 @@ async def fetch_slab(service: Service, caller: Caller, which: ById) -> SlabDescr
     slab = (await _process(service, caller)).account.pool.slabs.get(which.id)
     if not slab:
         raise NotFound(f"the caller has no slab {which.id}")
-    # A holder that fetches again and again must not drain the reserve.
-    from_reserve, slab.fetched = not slab.fetched, True
+    # A holder that fetches again and again must neither drain the reserve nor run up the daemon's memory.
+    was_fetched, slab.fetched = slab.fetched, True
     try:
-        caller.descriptors.append(await service.reserve.take(from_reserve=from_reserve))
+        caller.descriptors.append(make_empty_slab() if was_fetched else await service.reserve.take())
     except OSError as error:
         raise Unavailable(f"the daemon could not make a slab: {error}") from error
     return SlabDescriptor(descriptor=0, size_bytes=SLAB_BYTES)

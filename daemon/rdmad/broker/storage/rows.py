@@ -80,7 +80,7 @@ def encode(record: Record, now: float, lease_end: float | None) -> bytes:
 def check_all(texts: Iterable[bytes]) -> None:
     """Raises ValueError unless every row can be restored. SQLite's own check sees no damage inside a value."""
     taken: dict[tuple[str, int], int] = {}
-    addresses = set()
+    addresses: set[str] = set()
     for text in texts:
         _, _, _, wants, peer, _, _, seat, runs, *_ = ROW.validate_json(text)
         addresses.update((peer or "::", seat[2][1] if seat else "::"))
