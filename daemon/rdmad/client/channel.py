@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from rdmad.client.burst import Burst
 from rdmad.client.outbox import Outbox
 from rdmad.client.waiting import Signal
 from rdmad.client.wire import PREFIX, Record, Splitter, Violation
@@ -47,6 +48,7 @@ class Channel:
         self.error: str | None = None  # Set if it did not end cleanly.
         self.end_from: int | None = None  # Where our END record starts, once we close.
         self.messages_end = 0  # Where the last message ends.
+        self.has_raised = False  # The program has been told of `error`.
         self.peer_closed = False
         self._tcp = tcp
         self._on_change = on_change
@@ -62,6 +64,7 @@ class Channel:
         self._credited = Signal()
         self._send_turn = asyncio.Lock()
         self._senders_waiting = 0
+        self._burst = Burst(self._flush)
 
     def agree(self, peer_max_message_bytes: int, peer_window_bytes: int) -> None:
         self.max_message_bytes = min(self.max_message_bytes, peer_max_message_bytes)
@@ -98,12 +101,19 @@ class Channel:
         else:
             outbox.put(PREFIX.pack(kind, len(body)))
             outbox.put(body)
+        # Only on TCP, where each write is a system call. An adapter takes a post without one.
+        if self.path is self._tcp and kind == _MESSAGE and self._burst.holds(outbox.end - outbox.cursor):
+            return
         if self.path:
             self.path.pump()
 
+    def lost(self, why: str) -> ConnectionLost:
+        self.has_raised = self.error is not None
+        return ConnectionLost(why)
+
     def require_open(self) -> None:
         if self.is_over or self.end_from is not None:
-            raise ConnectionLost(
+            raise self.lost(
                 self.error or ("the peer has closed the connection" if self.peer_closed else "the connection is closed")
             )
 
@@ -111,6 +121,7 @@ class Channel:
         """A message enters the stream whole, with no await in between, so a cancelled send delivers none of it."""
         if self._senders_waiting or self._spent - self._peer_consumed >= self._peer_window:
             await self._wait_for_credit()
+            self._burst.resume()
         self.require_open()
         self._spent += len(message) + MESSAGE_COST_BYTES
         self.messages_end = self.outbox.end + PREFIX.size + len(message)
@@ -129,7 +140,7 @@ class Channel:
     async def peek(self) -> bytes:
         while not self._messages:
             if self.error:
-                raise ConnectionLost(self.error)
+                raise self.lost(self.error)
             if self.is_over:
                 raise EOFError("the peer has closed the connection" if self.peer_closed else "the connection is closed")
             await self._readable.wait()
