@@ -171,3 +171,12 @@ async def test_cuts_at_random_points_lose_repeat_and_reorder_nothing(start_daemo
         await asyncio.gather(stream(0, near, far), stream(1, far, near))
         monkeypatch.setattr(Link, "_post", post)
         await on("rdma", (near, far))
+
+
+async def test_close_tells_once_of_a_loss_that_no_other_call_has_told_of():
+    async with pair() as (near, far):
+        far._channel.lose("it dies")
+        await near.send(b"into the void")
+        await until(lambda: near._channel.is_over)
+        with pytest.raises(rdmad.ConnectionLost, match="may not have arrived"):
+            await near.close()

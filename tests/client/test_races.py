@@ -44,6 +44,8 @@ async def test_a_peer_that_sends_and_leaves_at_once_is_still_accepted(start_daem
             await near.send(b"only this")
             if not closes:
                 near._channel.lose("it dies")
+                with pytest.raises(rdmad.ConnectionLost):
+                    await near.close()
         async with await asyncio.wait_for(listener.accept(), PATIENCE_SECONDS) as far:
             assert (await far.recv(), far.transport) == (b"only this", near.transport)
             with pytest.raises(EOFError if closes else rdmad.ConnectionLost):
@@ -173,10 +175,12 @@ async def test_all_that_a_dead_peer_sent_is_read_however_deep_the_queue(start_da
             one_burst.setattr(Cable, "flush", lambda cable: None)
             for number in range(699):
                 await near.send(b"%d" % number)
+            await asyncio.sleep(0)  # The burst ends.
         await near.send(b"699")
         far._negotiator.on_socket_lost("it died")
         assert [int(await far.recv()) for _ in range(700)] == list(range(700))
-        near._channel.lose("it died")
+        with pytest.raises(rdmad.ConnectionLost):
+            await near.recv()
 
 
 async def test_hundreds_connect_at_once_and_come_through_a_flap(start_daemon):

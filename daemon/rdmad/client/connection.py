@@ -111,13 +111,12 @@ class Connection:
     async def close(self) -> None:
         """Waits until the peer's library has all that was sent, and frees everything.
 
-        Raises ConnectionLost if the connection fails first, since messages may then be missing.
+        Raises ConnectionLost if the connection has failed with messages unacknowledged, and no call has said so yet.
         """
         await self._close(CLOSE_SECONDS)
 
     async def _close(self, patience_seconds: float) -> None:
         channel, changed = self._channel, self._negotiator.changed
-        was_over = channel.is_over
         channel.start_closing()
         try:
             while not channel.is_over:
@@ -128,8 +127,8 @@ class Connection:
             channel.lose("closing was cancelled")
         await self._negotiator.released()
         await self._windows.all_closed()
-        if channel.error and not was_over and channel.outbox.acknowledged < channel.messages_end:
-            raise ConnectionLost(f"{channel.error}; the last messages may not have arrived")
+        if channel.error and not channel.has_raised and channel.outbox.acknowledged < channel.messages_end:
+            raise channel.lost(f"{channel.error}; the last messages may not have arrived")
 
     def _has_moved_since(self, acknowledged: int) -> bool:
         return self._channel.is_over or self._channel.outbox.acknowledged > acknowledged
