@@ -32,7 +32,8 @@ async def _body(request: web.Request) -> dict[str, Any]:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        # Nearly every body comes with its head, and then a timer would cost more than reading it.
+        async with contextlib.nullcontext() if request.content.is_eof() else asyncio.timeout(BODY_SECONDS):
             body = from_json(await request.read() or b"{}", allow_inf_nan=False)
     except TimeoutError:
         raise web.HTTPRequestTimeout(text=f"the body did not arrive within {BODY_SECONDS} s") from None

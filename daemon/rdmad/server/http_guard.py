@@ -1,5 +1,6 @@
 """Who may do what over HTTP, and how a refusal is worded."""
 
+import functools
 import hmac
 import ipaddress
 import socket
@@ -45,6 +46,7 @@ async def as_problems(request: web.Request, handler: Handler) -> web.StreamRespo
         return problem_response(error.status, ProblemDetails(detail=error.text or error.reason), kept)
 
 
+@functools.lru_cache(64)
 def _is_address(host: str) -> bool:
     try:
         ipaddress.ip_address(host)
@@ -76,13 +78,15 @@ class Guard:
     def is_administrator(self, request: web.Request) -> bool:
         return self._has_token(request) if self.settings.token else self.on_loopback and self.simulated
 
+    def _own_names(self) -> list[str]:
+        return [name.lower() for name in (socket.gethostname(), *self.settings.config.http.allowed_hosts)]
+
     def _refuse_other_sites(self, request: web.Request) -> None:
         """A page can aim the operator's browser at us directly, or point a DNS name of its own at our address."""
         headers = request.headers
         authority = headers.get("Host", "localhost").lower()
         host = authority[1:].partition("]")[0] if authority.startswith("[") else authority.partition(":")[0]
-        allowed = [name.lower() for name in self.settings.config.http.allowed_hosts]
-        if host not in ("localhost", socket.gethostname().lower(), *allowed) and not _is_address(host):
+        if not (host == "localhost" or _is_address(host) or host in self._own_names()):
             raise web.HTTPForbidden(text="the Host header names no host of ours: add it to http.allowed_hosts")
         origin = headers.get("Origin")
         follows_link = request.method == "GET" and headers.get("Sec-Fetch-Dest") == "document"
