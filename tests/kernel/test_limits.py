@@ -53,11 +53,13 @@ def test_enomem_walks_the_ladder_to_a_smaller_connection_that_works(connect):
 
 
 @pytest.fixture
-def cgroup(in_guest):
+def cgroup(in_guest, device):
     (CGROUPS / "cgroup.subtree_control").write_text("+rdma")
     folder = CGROUPS / "rdmad-test"
     folder.mkdir()
     yield folder
+    # Linux 6.12 keeps a removed cgroup's limits in the device's list, and trips over them when the device goes.
+    (folder / "rdma.max").write_text(f"{device} hca_handle=max hca_object=max")
     folder.rmdir()
 
 
