@@ -98,7 +98,7 @@ class Books(RuleBasedStateMachine):
     def fetch_slabs(self, number):
         record = self.pick(number)
         for run in record.holding.runs:
-            run.slab.fetched = record.holder.pid is not None
+            run[0].fetched = record.holder.pid is not None
 
     @has_records
     @rule(number=picks)

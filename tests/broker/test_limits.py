@@ -121,7 +121,7 @@ def test_abandoned_leases_lapse_with_no_further_call():
 def test_empty_slabs_are_kept_briefly_and_then_given_back():
     bench = Bench(device())
     record = bench.open(1, block_size=32768)
-    slabs = [run.slab for run in record.holding.runs]
+    slabs = [slab for slab, _, _ in record.holding.runs]
     for slab in slabs:
         slab.fetched = True
     bench.broker.close(record)

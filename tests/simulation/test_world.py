@@ -3,7 +3,7 @@ import pytest
 from rdmad.policy.budget import Budget
 from rdmad.policy.credits import Credits
 from rdmad.policy.mad_queue import MadQueue
-from rdmad.policy.pool import Run, Slab
+from rdmad.policy.pool import Slab
 from tests.simulation.world import simulate
 
 
@@ -14,7 +14,7 @@ def test_the_world_holds_and_converges():
 
 def forgetful_take(slab, count):
     slab.free_blocks -= count
-    yield Run(slab, 0, count)
+    return [(slab, 0, count)]
 
 
 @pytest.mark.parametrize(

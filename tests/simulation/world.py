@@ -210,7 +210,7 @@ class World:
         def blocks_by_id():
             records = self.bench.books.records.values()
             return {
-                each.id: [(run.slab.id, *run[1:]) for run in each.holding.runs]
+                each.id: [(slab.id, *span) for slab, *span in each.holding.runs]
                 for each in records
                 if each.state and each.holder.pid
             }

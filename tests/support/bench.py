@@ -3,11 +3,13 @@
 import tomllib
 from collections import Counter
 
+from pydantic_core import to_json
+
 from rdmad.broker import views
 from rdmad.broker.broker import Broker
 from rdmad.devices.simulated import Simulator
 from rdmad.policy.config import Config
-from rdmad.protocol.connections import SLAB_BYTES, Confirmation, RefusalReport, Request
+from rdmad.protocol.connections import SLAB_BYTES, Confirmation, Grant, RefusalReport, Request
 from rdmad.protocol.devices import Fault
 
 HOST_BYTES = 64 << 30
@@ -46,7 +48,11 @@ class Bench:
 
     @staticmethod
     def show(record):
-        return views.grant(record)
+        """The daemon sends these fields unchecked, so they must be just what the model would give."""
+        fields = views.grant(record)
+        grant = Grant.model_validate(fields)
+        assert to_json(fields) == to_json(grant)
+        return grant
 
     def audit(self, *, within_limits=True):
         """Adds everything up afresh from the connections, and compares that with the running totals."""
@@ -64,7 +70,7 @@ class Bench:
             assert record.walk or record.state, "only a waiting connection may be unseen"
             assert not (record.on_tcp and (record.seat or not record.wants.fallback or not record.cause))
             if record.seat and record.wants.pooled:
-                assert sum(run.blocks for run in record.holding.runs) >= sum(record.seat.rung)
+                assert sum(count for _, _, count in record.holding.runs) >= sum(record.seat.rung)
         for post in books.posts.values():
             account = post.device.account
             assert account.qps == len(post.records) <= account.max_qp

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Literal
 
 from rdmad.broker.events import Events
-from rdmad.broker.records import Holder, Post, Record, Seat, Wants
+from rdmad.broker.records import Holder, Post, Record, Seat, Wants, wants_filler
 from rdmad.devices.placement import Hints
 from rdmad.host.database import PortDowns
 from rdmad.host.process import Facts
 from rdmad.policy.config import Config
 from rdmad.policy.deadlines import Deadlines
+from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import HolderAccount, Holding, Ledger
 from rdmad.policy.pool import Slab
 from rdmad.policy.quotas import Identity, Quota
@@ -32,7 +33,7 @@ Due = (
 
 class Books:
     def __init__(self, config: Config, host_bytes: int, clock: Callable[[], float]) -> None:
-        self.config = config
+        self._take_settings(config)
         self.clock = clock
         self.host_bytes = host_bytes
         self.quotas = [Quota.of(each, host_bytes) for each in config.quota]
@@ -63,13 +64,18 @@ class Books:
             self._note_release,
         )
 
+    def _take_settings(self, config: Config) -> None:
+        self.config = config
+        self.wants_of = wants_filler(config.sizing)
+        self.floor = Rung(config.sizing.min_send_wr, config.sizing.min_recv_wr)
+
     def next_serial(self) -> int:
         self.last_serial += 1
         return self.last_serial
 
     def reconfigure(self, config: Config) -> None:
         """A lowered limit takes nothing from anybody. It only refuses more."""
-        self.config = config
+        self._take_settings(config)
         self.ledger.queues.limit_bytes = config.sizing.queue_memory.of(self.host_bytes)
         self.ledger.slabs.limit_bytes = config.pool.limit.of(self.host_bytes)
         self.quotas = [Quota.of(each, self.host_bytes) for each in config.quota]
@@ -120,7 +126,8 @@ class Books:
         if len(self.records) >= MAX_CONNECTIONS:
             self.forget_if_idle(holder)
             raise Unavailable(f"there are {MAX_CONNECTIONS} connections already")
-        record = Record(*self.new_id(), holder, wants, hints, Holding(holder.account), ttl_seconds)
+        serial, record_id = self.new_id()
+        record = Record(serial, record_id, holder, wants, hints, Holding(holder.account), ttl_seconds)
         self.enter(record)
         return record
 
@@ -128,7 +135,8 @@ class Books:
         holder = record.holder
         self.records[record.id] = record
         holder.records[record] = None
-        holder.peak_connections = max(holder.peak_connections, len(holder.records))
+        if len(holder.records) > holder.peak_connections:
+            holder.peak_connections = len(holder.records)
 
     def remove_record(self, record: Record) -> None:
         self.unseat(record)
@@ -146,7 +154,9 @@ class Books:
     def seat(self, record: Record, seat: Seat) -> None:
         record.seat = seat
         seat.post.records[record] = None
-        record.holder.peak_locked_bytes = max(record.holder.peak_locked_bytes, record.holder.account.locked_bytes)
+        holder = record.holder
+        if holder.account.locked_bytes > holder.peak_locked_bytes:
+            holder.peak_locked_bytes = holder.account.locked_bytes
         self.set_on_tcp(record, False)
 
     def unseat(self, record: Record) -> None:

@@ -7,18 +7,17 @@ from collections.abc import Callable
 from rdmad.broker import health, sizing
 from rdmad.broker.books import Books
 from rdmad.broker.device_changes import DeviceChanges
-from rdmad.broker.records import Holder, Record, Seat, wants_of
+from rdmad.broker.records import Holder, Record, Seat
 from rdmad.broker.walks import Walks
 from rdmad.devices.placement import Hints
 from rdmad.devices.pool import DevicePool
 from rdmad.policy.config import Config
 from rdmad.policy.gids import Route
-from rdmad.policy.ladder import classify
-from rdmad.protocol.connections import SLAB_BYTES, Confirmation, RefusalReport, Request
+from rdmad.policy.ladder import classify_report
+from rdmad.protocol.connections import Confirmation, RefusalReport, Request
 from rdmad.protocol.errors import Conflict, Invalid, NotFound, Refused, Unavailable
 from rdmad.protocol.events import Event
 from rdmad.protocol.reasons import HALVING_REASONS, Reason, Refusal
-from rdmad.protocol.text import size_text
 from rdmad.protocol.usage import Pin, Reattachment
 
 MAX_DEADLINES_AT_ONCE = 256
@@ -41,7 +40,7 @@ class Broker:
         self, holder: Holder, request: Request, route: Route | None = None, ttl_seconds: float | None = None
     ) -> Record:
         """While `record.walk` is set, the record waits for admission. The same holds for `refuse` and `retry`."""
-        wants = wants_of(request, self.books.config.sizing)
+        wants = self.books.wants_of(request)
         record = self.books.add_record(holder, wants, Hints(route, holder.facts.numa_node), ttl_seconds)
         self._set_lease(record)
         self.walks.start(record)
@@ -62,7 +61,7 @@ class Broker:
         seat = record.seat
         if not seat or record.state == "interrupted":
             raise Conflict("the connection has no offer to confirm; retry it for a new one")
-        asked = sizing.caps_of(record, seat)
+        asked = sizing.quote_of(record.wants, seat).caps
         for field, got, granted in (("send_wr", real.send_wr, asked.send_wr), ("recv_wr", real.recv_wr, asked.recv_wr)):
             if got is not None and got < granted:
                 raise Invalid(
@@ -82,7 +81,7 @@ class Broker:
         if refusal:
             self._go_on(record, seat, refusal, final=False)
         else:
-            record.seat = seat._replace(inline=inline)
+            seat.inline = inline
             self.walks.activate(record, seat)
         self._finish()
 
@@ -122,17 +121,8 @@ class Broker:
             if record.state == "offered":
                 return Refusal(Reason.NO_MEMORY, report.detail or "the holder refused the offer, and gave no cause")
             return Refusal(Reason.DEVICE_ERROR, report.detail or "the holder left RDMA, and gave no cause")
-        facts, stage = record.holder.facts, report.stage or "create_qp"
-        # The holder may have pinned memory that the books know nothing of. A limit of 0 gives EPERM.
-        if (
-            report.errno in (errno.ENOMEM, errno.EPERM)
-            and stage == "register"
-            and facts.memlock_bytes is not None
-            and facts.pinned_bytes + SLAB_BYTES > facts.memlock_bytes
-        ):
-            use = f"{size_text(facts.pinned_bytes)} of its memlock limit of {size_text(facts.memlock_bytes)}"
-            return Refusal(Reason.MEMLOCK, f"registering {size_text(SLAB_BYTES)} failed: the holder has pinned {use}")
-        return classify(report.errno, stage)
+        facts = record.holder.facts
+        return classify_report(report.errno, report.stage or "create_qp", facts.pinned_bytes, facts.memlock_bytes)
 
     def _release_for_walk(self, record: Record) -> None:
         """Gives up the QP but not the setup slot, which the next rung needs."""
@@ -158,9 +148,9 @@ class Broker:
         self._require_no_walk(record)
         before = record.seat.post.device if record.seat else None
         if record.holding.runs and not before:
-            accounts = record.holding.runs[0].slab.registered_on
-            before = next((device for device in self.devices.by_id.values() if device.account in accounts), None)
-        record.hints = record.hints._replace(route=route or record.hints.route, registered_on=before, avoid=avoid)
+            slab, _, _ = record.holding.runs[0]
+            before = next((each for each in self.devices.by_id.values() if each.account in slab.registered_on), None)
+        record.hints = Hints(route or record.hints.route, record.hints.numa_node, before, avoid)
         record.keeps_blocks = bool(record.holding.runs)
         self.walks.give_up_seat(record)
         self._release_for_walk(record)

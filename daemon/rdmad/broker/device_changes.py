@@ -1,13 +1,13 @@
 """What becomes of connections when a device or a port changes."""
 
+from dataclasses import replace
+
 from rdmad.broker import health
 from rdmad.broker.books import Books
 from rdmad.broker.records import Post
 from rdmad.broker.walks import Walks
 from rdmad.devices.device import Device
-from rdmad.devices.placement import is_up
 from rdmad.policy.admission import Gate
-from rdmad.protocol.devices import Port
 from rdmad.protocol.events import Event
 from rdmad.protocol.reasons import Reason, Refusal
 
@@ -45,7 +45,7 @@ class DeviceChanges:
         post = self._books.posts[device.id]
         for record in self._books.records.values():
             if record.wants.device == old_name:
-                record.wants = record.wants._replace(device=device.name)
+                record.wants = replace(record.wants, device=device.name)
                 self._books.changed[record] = None
         self._books.store()
         self._forget_steps(old_name)
@@ -65,22 +65,21 @@ class DeviceChanges:
         self._walks.admit(post)
         books.store()
 
-    def port_changed(self, device: Device, before: Port | None, after: Port) -> None:
-        post = self._books.posts[device.id]
-        if is_up(after) == bool(before and is_up(before)):
-            if before and before.gids != after.gids:
-                self._announce("gids_changed", device, after.number)
-            return
-        records = [record for record in post.records if record.seat and record.seat.port == after.number]
+    def gids_changed(self, device: Device, port: int) -> None:
+        self._announce("gids_changed", device, port)
+
+    def port_flipped(self, device: Device, port: int) -> None:
+        post, is_up = self._books.posts[device.id], port in device.open_ports
+        records = [record for record in post.records if record.seat and record.seat.port == port]
         for record in records:
-            if not is_up(after):
+            if not is_up:
                 record.state = "interrupted"
                 self._walks.leave_gate(record, post)
             elif not record.wants.will_confirm:
                 record.state = "active"
-        if records and not is_up(after):
+        if records and not is_up:
             # One row says it for all of them.
-            self._books.port_downs[device.id, after.number] = self._books.clock()
-        self._announce("port_up" if is_up(after) else "port_down", device, after.number, len(records))
+            self._books.port_downs[device.id, port] = self._books.clock()
+        self._announce("port_up" if is_up else "port_down", device, port, len(records))
         self._walks.admit()
         self._books.store()

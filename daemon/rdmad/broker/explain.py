@@ -4,7 +4,7 @@ import contextlib
 
 from rdmad.broker import views
 from rdmad.broker.broker import Broker
-from rdmad.broker.records import Holder, Record, Seat, wants_of
+from rdmad.broker.records import Holder, Record, Seat
 from rdmad.broker.sizing import try_rung
 from rdmad.broker.walks import note_refusal
 from rdmad.devices.placement import Hints
@@ -14,7 +14,7 @@ from rdmad.protocol.connections import Explanation, Request
 
 
 def explain(broker: Broker, holder: Holder, request: Request, route: Route | None) -> Explanation:
-    wants = wants_of(request, broker.books.config.sizing)
+    wants = broker.books.wants_of(request)
     record = Record(0, "", holder, wants, Hints(route, holder.facts.numa_node), Holding(holder.account), None, "active")
     with contextlib.ExitStack() as stack:
         for device in broker.devices.by_id.values():
@@ -29,7 +29,7 @@ def explain(broker: Broker, holder: Holder, request: Request, route: Route | Non
     if not record.seat:
         record.cause = record.cause or broker.walks.why_no_port(record)
         record.on_tcp = wants.fallback
-    outcome = dict(views.grant(record)) | {"reason": None if record.seat or not record.cause else record.cause.reason}
+    outcome = views.grant(record) | {"reason": None if record.seat or not record.cause else record.cause.reason}
     return Explanation.model_validate(
         outcome | {"transport": "rdma" if record.seat else "tcp" if wants.fallback else None}
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from dataclasses import dataclass
 
 from rdmad.broker.broker import Broker
 from rdmad.broker.records import Holder
@@ -17,59 +18,66 @@ def holder_name(pid: int) -> str:
     return f"{NAME_PREFIX}{pid}"
 
 
+@dataclass(slots=True)
+class _Watched:
+    holder: Holder
+    pidfd: int
+    fresh_until: float = 0
+
+
 class Processes:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._pidfds: dict[Holder, int] = {}
-        self._read_at: dict[Holder, float] = {}
+        self._watched: dict[int, _Watched] = {}  # by pid
+
+    def known(self, peer: Credentials) -> Holder | None:
+        """Its holder, if what was read of the process is still fresh."""
+        watched = self._watched.get(peer.pid)
+        return watched.holder if watched and self._broker.books.clock() < watched.fresh_until else None
 
     async def holder(self, peer: Credentials, *, fresh: bool = False) -> Holder:
-        books = self._broker.books
         if not peer.pid:
             raise Unavailable("the daemon cannot see the caller's process; run it in the host's pid namespace")
-        holder = books.holders.get(holder_name(peer.pid))
-        if holder and not fresh and books.clock() < self._read_at[holder] + FACTS_FRESH_SECONDS:
+        if not fresh and (holder := self.known(peer)):
             return holder
         facts = await asyncio.to_thread(read_facts, peer.pid)
-        holder = books.holders.get(holder_name(peer.pid)) or self._watch(peer)
-        books.learn(holder, facts)
-        self._read_at[holder] = books.clock()
-        return holder
+        return self._learn(self._watched.get(peer.pid) or self._watch(peer.pid, peer.uid), facts)
 
     def adopt(self, pid: int, uid: int, facts: Facts) -> Holder | None:
         """A holder from before a restart. None if it has just exited."""
         try:
-            holder = self._watch(Credentials(pid, uid, 0))
+            return self._learn(self._watch(pid, uid), facts)
         except Unavailable:
             return None
-        self._broker.books.learn(holder, facts)
-        self._read_at[holder] = self._broker.books.clock()
-        return holder
 
-    def _watch(self, peer: Credentials) -> Holder:
+    def _learn(self, watched: _Watched, facts: Facts) -> Holder:
+        self._broker.books.learn(watched.holder, facts)
+        watched.fresh_until = self._broker.books.clock() + FACTS_FRESH_SECONDS
+        return watched.holder
+
+    def _watch(self, pid: int, uid: int) -> _Watched:
         try:
-            pidfd = os.pidfd_open(peer.pid)
+            pidfd = os.pidfd_open(pid)
         except OSError as error:
             raise Unavailable(f"the daemon cannot watch the caller's process: {error}") from error
         try:
-            holder = self._broker.books.holder(holder_name(peer.pid), peer.pid, peer.uid)
+            holder = self._broker.books.holder(holder_name(pid), pid, uid)
         except Unavailable:
             os.close(pidfd)
             raise
-        self._pidfds[holder] = pidfd
-        asyncio.get_running_loop().add_reader(pidfd, self._on_exit, holder)
-        return holder
+        watched = self._watched[pid] = _Watched(holder, pidfd)
+        asyncio.get_running_loop().add_reader(pidfd, self._on_exit, pid)
+        return watched
 
-    def _unwatch(self, holder: Holder) -> None:
-        pidfd = self._pidfds.pop(holder)
-        asyncio.get_running_loop().remove_reader(pidfd)
-        os.close(pidfd)
-        del self._read_at[holder]
+    def _unwatch(self, pid: int) -> Holder:
+        watched = self._watched.pop(pid)
+        asyncio.get_running_loop().remove_reader(watched.pidfd)
+        os.close(watched.pidfd)
+        return watched.holder
 
-    def _on_exit(self, holder: Holder) -> None:
-        self._unwatch(holder)
-        self._broker.holder_exited(holder)
+    def _on_exit(self, pid: int) -> None:
+        self._broker.holder_exited(self._unwatch(pid))
 
     def close(self) -> None:
-        for holder in list(self._pidfds):
-            self._unwatch(holder)
+        for pid in list(self._watched):
+            self._unwatch(pid)

@@ -1,9 +1,10 @@
 """What the broker remembers of a holder, a connection and a device."""
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rdmad.devices.device import Device
 from rdmad.devices.placement import Hints
@@ -19,8 +20,9 @@ from rdmad.protocol.reasons import Reason, Refusal
 MAX_WANTS_SHARED = 1024
 
 
-class Wants(NamedTuple):
-    """A request with the config's defaults filled in."""
+@dataclass(slots=True, frozen=True, eq=False)
+class Wants:
+    """A request with the config's defaults filled in. Most connections ask for the same, and share one."""
 
     device: str | None
     rung: Rung
@@ -37,30 +39,20 @@ class Wants(NamedTuple):
     will_confirm: bool
 
 
-@functools.lru_cache(MAX_WANTS_SHARED)
-def _shared(wants: Wants) -> Wants:
-    """Most connections ask for the same, so they can share one copy."""
-    return wants
+_FIELDS_WANTED = tuple(name for name in Request.model_fields if name != "peer")
+_values_wanted = operator.itemgetter(*_FIELDS_WANTED)
 
 
-def wants_of(request: Request, defaults: Sizing) -> Wants:
-    return _shared(
-        Wants(
-            request.device,
-            Rung(request.send_wr or defaults.send_wr, request.recv_wr or defaults.recv_wr),
-            Rung(request.min_send_wr or defaults.min_send_wr, request.min_recv_wr or defaults.min_recv_wr),
-            request.inline,
-            request.min_inline,
-            request.pooled,
-            request.block_size,
-            request.send_sge,
-            request.recv_sge,
-            defaults.traffic_class if request.traffic_class is None else request.traffic_class,
-            defaults.service_level if request.service_level is None else request.service_level,
-            request.fallback,
-            request.will_confirm,
-        )
-    )
+def wants_filler(defaults: Sizing) -> Callable[[Request], Wants]:
+    @functools.lru_cache(MAX_WANTS_SHARED)
+    def fill(*values: Any) -> Wants:
+        given = {name: value for name, value in zip(_FIELDS_WANTED, values, strict=True) if value is not None}
+        asked = {"device": None, **vars(defaults), **given}
+        del asked["queue_memory"]
+        rung = Rung(asked.pop("send_wr"), asked.pop("recv_wr"))
+        return Wants(rung=rung, floor=Rung(asked.pop("min_send_wr"), asked.pop("min_recv_wr")), **asked)
+
+    return lambda request: fill(*_values_wanted(vars(request)))
 
 
 @dataclass(slots=True, eq=False)
@@ -96,7 +88,8 @@ class Post:
     being_checked: bool = False
 
 
-class Seat(NamedTuple):
+@dataclass(slots=True)
+class Seat:
     """A rung on a port: being tried, or granted."""
 
     post: Post
@@ -121,7 +114,7 @@ class Walk:
     """A walk down the ladder that has not ended. Unless it waits for admission, it ends in the call that starts it."""
 
     seat: Seat | None
-    wait_until: float
+    wait_until: float | None = None  # Set when it first has to wait.
     on_end: Callable[[], None] | None = None
 
 

@@ -19,7 +19,6 @@ from rdmad.broker.records import Holder
 from rdmad.broker.storage import start
 from rdmad.broker.storage.journal import Stored
 from rdmad.broker.views import VERSION
-from rdmad.devices.placement import open_ports
 from rdmad.devices.routing import Router
 from rdmad.devices.scanner import Scanner
 from rdmad.devices.simulated import Simulator
@@ -45,7 +44,7 @@ class Service:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
         self._ran_deadlines_at = self._loop.time()
-        self.broker = Broker(config, host_bytes, self._loop.time)
+        self.broker = Broker(config, host_bytes, time.monotonic)
         self.books = self.broker.books
         self.books.on_deadline = self._wake_by
         self.processes = Processes(self.broker)
@@ -71,7 +70,7 @@ class Service:
 
     def reconfigure(self, config: Config) -> None:
         self.books.reconfigure(config)
-        self.broker.devices.config = config
+        self.broker.devices.reconfigure(config)
         self.mads.reconfigure()
         self.cgroup_limits.check_now.set()
         reserve_bytes = min(config.pool.reserve.of(self.books.host_bytes), self.books.ledger.slabs.limit_bytes)
@@ -166,7 +165,7 @@ class Service:
     async def route_to(self, peer: IpAddress | None) -> Route | None:
         if peer is None:
             return None
-        ports = open_ports(self.broker.devices.by_id.values())
+        ports = [each for device in self.broker.devices.by_id.values() for each in device.open_ports.values()]
         if len(ports) <= 1 and sum(is_routable(gid) for _, port in ports for gid in port.gids) <= 1:
             return Route(peer)  # There is nothing to choose between.
         return await self._router.route_to(peer)

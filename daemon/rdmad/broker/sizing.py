@@ -1,23 +1,20 @@
 """Tries one rung against the device's known limits, the books and, if it is simulated, the device itself."""
 
 import errno
+from dataclasses import replace
 
 from rdmad.broker.books import Books
 from rdmad.broker.records import Holder, Record, Seat, Wants
-from rdmad.devices.device import CallFailed, Device
+from rdmad.devices.device import CallFailed, Device, Quote
 from rdmad.policy.ladder import Rung, classify
-from rdmad.policy.ledger import Ask, Price
+from rdmad.policy.ledger import Ask
 from rdmad.policy.pool import Plan
 from rdmad.protocol.reasons import Reason, Refusal
-from rdmad.verbs.interface import Caps
 
 
-def caps_of(record: Record, seat: Seat) -> Caps:
-    return Caps(*seat.rung, seat.inline, record.wants.send_sge, record.wants.recv_sge)
-
-
-def price_of(wants: Wants, device: Device, caps: Caps) -> Price:
-    return device.price(caps, 0 if wants.pooled else (caps.send_wr + caps.recv_wr) * wants.block_size)
+def quote_of(wants: Wants, seat: Seat) -> Quote:
+    unpooled_block_bytes = 0 if wants.pooled else wants.block_size
+    return seat.post.device.quote(seat.rung, seat.inline, wants.send_sge, wants.recv_sge, unpooled_block_bytes)
 
 
 def memlock_of(holder: Holder, device: Device) -> int | None:
@@ -26,14 +23,13 @@ def memlock_of(holder: Holder, device: Device) -> int | None:
 
 def is_last_rung(books: Books, rung: Rung) -> bool:
     """By the configured floors, so that a request cannot reach the kept quarter by raising its own."""
-    sizing = books.config.sizing
-    return not rung.can_halve(sizing.min_send_wr, sizing.min_recv_wr)
+    return not rung.can_halve(books.floor)
 
 
 def with_less_inline(record: Record, seat: Seat) -> Seat | None:
     """Where inline size and depth compete, inline gives way first."""
     if seat.post.device.inline_competes_with_depth and seat.inline > record.wants.min_inline:
-        return seat._replace(inline=record.wants.min_inline)
+        return replace(seat, inline=record.wants.min_inline)
     return None
 
 
@@ -57,16 +53,15 @@ def try_rung(books: Books, record: Record, seat: Seat, *, take: bool) -> Seat | 
         return Refusal(
             Reason.INLINE_UNSUPPORTED, f"needs {wants.min_inline} inline bytes, and the device takes {seat.inline}"
         )
-    caps = caps_of(record, seat)
-    if refusal := device.refusal_of_size(caps):
+    quote = quote_of(wants, seat)
+    if refusal := quote.refusal:
         narrower = with_less_inline(record, seat)
         return try_rung(books, record, narrower, take=take) if narrower else refusal
-    blocks = rung.send_wr + rung.recv_wr
     ask = Ask(
         device.account,
-        price_of(wants, device, caps),
+        quote.price,
         wants.block_size,
-        blocks if wants.pooled else 0,
+        quote.price.work_requests if wants.pooled else 0,
         is_last_rung(books, rung),
         memlock_of(record.holder, device),
     )
@@ -74,7 +69,7 @@ def try_rung(books: Books, record: Record, seat: Seat, *, take: bool) -> Seat | 
     if isinstance(plan, Refusal):
         return plan
     try:
-        device.rehearse(caps, ask.price, 0 if wants.pooled else max(rung) * wants.block_size)
+        device.rehearse(quote.caps, quote.price, 0 if wants.pooled else max(rung) * wants.block_size)
     except CallFailed as failure:
         if failure.errno == errno.EINVAL and (narrower := with_less_inline(record, seat)):
             return try_rung(books, record, narrower, take=take)

@@ -1,10 +1,11 @@
 """The books as the models that both fronts answer with."""
 
 import bisect
+import functools
 import heapq
 from collections.abc import Callable, Iterable
 from importlib.metadata import version
-from typing import Protocol, TypeVar
+from typing import Annotated, Protocol, TypeVar
 
 from rdmad.broker.broker import Broker
 from rdmad.broker.records import Post, Record
@@ -12,10 +13,20 @@ from rdmad.host.slabs import Reserve
 from rdmad.policy.ladder import Rung
 from rdmad.protocol import devices, usage
 from rdmad.protocol.base import MAX_PAGE_ITEMS, PageQuery
-from rdmad.protocol.connections import SLAB_BYTES, Attempt, Grant
+from rdmad.protocol.connections import SLAB_BYTES, Grant
 from rdmad.protocol.reasons import HALVING_REASONS
 
 VERSION = version("rdmad")
+MAX_TEXTS_SHARED = 1024
+
+# A Grant's fields, not checked again: building and writing out the model would take as long as the ladder does.
+GrantFields = Annotated[dict[str, object], Grant]
+_NO_QP: GrantFields = dict.fromkeys(Grant.model_fields) | {
+    "transport": "rdma",
+    "simulated": False,
+    "other_ports": 0,
+    "gid_stale": False,
+}
 
 
 class Numbered(Protocol):
@@ -40,11 +51,20 @@ def page(rows: Iterable[RowT], query: PageQuery, view: Callable[[RowT], object])
     }
 
 
-def attempts(record: Record) -> list[Attempt]:
-    rungs: list[tuple[str, Rung, str | None]] = [(step.device, step.rung, step.reason) for step in record.steps]
-    if record.seat:
-        rungs.append((record.seat.post.device.name, record.seat.rung, None))
-    return [Attempt(device=name, send_wr=rung.send_wr, recv_wr=rung.recv_wr, refused=why) for name, rung, why in rungs]
+def _attempt(device_name: str, rung: Rung, refused: str | None) -> dict[str, object]:
+    return {"device": device_name, "send_wr": rung.send_wr, "recv_wr": rung.recv_wr, "refused": refused}
+
+
+def attempts(record: Record) -> list[dict[str, object]]:
+    tried = [_attempt(step.device, step.rung, step.reason.value) for step in record.steps] if record.steps else []
+    if seat := record.seat:
+        tried.append(_attempt(seat.post.device.name, seat.rung, None))
+    return tried
+
+
+@functools.lru_cache(MAX_TEXTS_SHARED)
+def _place_text(rung: Rung, simulated: bool, device_name: str, port: int) -> str:
+    return f"{rung} on {'simulated ' * simulated}{device_name} port {port}"
 
 
 def detail(record: Record) -> str:
@@ -55,7 +75,7 @@ def detail(record: Record) -> str:
         floor = f" Half of that is below the floor of {wants.floor}." if cause.reason in HALVING_REASONS else ""
         return f"{'On TCP' if record.on_tcp else 'Refused'} ({cause.reason}): {cause.detail}.{floor}"
     device = seat.post.device
-    text = f"{seat.rung} on {'simulated ' if device.simulated else ''}{device.name} port {seat.port}"
+    text = _place_text(seat.rung, device.simulated, device.name, seat.port)
     if seat.rung != wants.rung:
         text += f", where {wants.rung} was asked"
     if seat.inline != wants.inline:
@@ -65,44 +85,29 @@ def detail(record: Record) -> str:
     return f"{text}. Refused ({cause.reason}): {cause.detail}." if cause else f"{text}."
 
 
-def grant(record: Record) -> Grant:
-    wants = record.wants
-    fields: dict[str, object] = {
-        "id": record.id,
-        "holder": record.holder.name,
-        "state": record.state,
-        "transport": "tcp" if record.on_tcp else "rdma",
-        "traffic_class": wants.traffic_class,
-        "service_level": wants.service_level,
-        "pooled": wants.pooled,
-        "block_size": wants.block_size,
-        "extents": [
-            {"slab": slab.id, "offset": first * wants.block_size, "blocks": blocks}
-            for slab, first, blocks in record.holding.runs
-        ],
-        "reason": record.cause.reason if record.on_tcp and record.cause else None,
-        "detail": detail(record),
-        "attempts": attempts(record),
-    }
-    if seat := record.seat:
-        device = seat.post.device
+def grant(record: Record) -> GrantFields:
+    wants, seat = record.wants, record.seat
+    fields = _NO_QP.copy()
+    fields["id"], fields["holder"], fields["state"] = record.id, record.holder.name, record.state
+    fields["traffic_class"], fields["service_level"] = wants.traffic_class, wants.service_level
+    fields["pooled"], fields["block_size"] = wants.pooled, wants.block_size
+    fields["detail"], fields["attempts"] = detail(record), attempts(record)
+    extents: list[dict[str, object]] = []
+    fields["extents"] = extents
+    for slab, first, blocks in record.holding.runs:
+        extents.append({"slab": slab.id, "offset": first * slab.block_size, "blocks": blocks})
+    if record.on_tcp:
+        fields["transport"], fields["reason"] = "tcp", record.cause and record.cause.reason.value
+    if seat:
+        device, gid = seat.post.device, seat.gid
         port = device.ports[seat.port]
-        fields.update(
-            simulated=device.simulated,
-            device=device.name,
-            device_id=device.id,
-            port=seat.port,
-            other_ports=seat.other_ports,
-            lid=port.lid,
-            gid=seat.gid.text,
-            gid_index=seat.gid.index,
-            gid_stale=seat.gid not in port.gids,
-            mtu=port.mtu,
-            send_wr=seat.rung.send_wr,
-            recv_wr=seat.rung.recv_wr,
-            inline=seat.inline,
-        )
-    return Grant.model_validate(fields)
+        fields["device"], fields["device_id"], fields["simulated"] = device.name, device.id, device.simulated
+        fields["port"], fields["other_ports"] = seat.port, seat.other_ports
+        fields["lid"], fields["mtu"] = port.lid, port.mtu
+        fields["gid"], fields["gid_index"], fields["gid_stale"] = gid.text, gid.index, gid not in port.gids
+        fields["send_wr"], fields["recv_wr"] = seat.rung
+        fields["inline"] = seat.inline
+    return fields
 
 
 def device(broker: Broker, post: Post) -> devices.Device:

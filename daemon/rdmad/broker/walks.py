@@ -1,13 +1,17 @@
 """Walks a connection down the ladder and across the devices, through admission, to a grant or to TCP."""
 
+from dataclasses import replace
+
 from rdmad.broker import health
 from rdmad.broker.books import Books
 from rdmad.broker.records import Post, Record, Seat, Step, Walk
 from rdmad.broker.sizing import try_rung
-from rdmad.devices.placement import best_port, is_up, open_ports
+from rdmad.devices.device import Device
+from rdmad.devices.placement import best_port
 from rdmad.devices.pool import DevicePool
 from rdmad.policy.gids import choose_gid
 from rdmad.policy.ladder import Rung
+from rdmad.protocol.devices import Port
 from rdmad.protocol.events import Event
 from rdmad.protocol.reasons import HALVING_REASONS, Reason, Refusal
 
@@ -22,6 +26,13 @@ def _first_rung(record: Record) -> Rung:
     return record.blocks_rung or record.wants.rung
 
 
+def _not_tried(candidates: list[tuple[Device, Port]], steps: tuple[Step, ...]) -> list[tuple[Device, Port]]:
+    tried = {(step.device, step.port if step.reason in PORT_REASONS else None) for step in steps}
+    return [
+        (device, port) for device, port in candidates if not tried & {(device.name, None), (device.name, port.number)}
+    ]
+
+
 def note_refusal(record: Record, seat: Seat, refusal: Refusal) -> Seat | None:
     """Returns the next rung on the same port, if the ladder goes on."""
     device = seat.post.device
@@ -29,7 +40,7 @@ def note_refusal(record: Record, seat: Seat, refusal: Refusal) -> Seat | None:
     if not record.cause or record.steps[0].device == device.name:
         record.cause = Refusal(refusal.reason, f"{seat.rung} on {device.name}: {refusal.detail}")
     if refusal.reason in HALVING_REASONS and (lower := seat.rung.halved(record.wants.floor)):
-        return seat._replace(rung=lower, inline=min(record.wants.inline, device.probed.max_inline))
+        return replace(seat, rung=lower, inline=min(record.wants.inline, device.probed.max_inline))
     return None
 
 
@@ -41,7 +52,7 @@ class Walks:
 
     def start(self, record: Record, seat: Seat | None = None) -> None:
         """Goes on from `seat`, or from the best device not yet tried."""
-        record.walk = Walk(seat, self._books.clock() + self._books.config.admission.wait_seconds)
+        record.walk = Walk(seat)
         self.advance(record, record.walk)
 
     def advance(self, record: Record, walk: Walk) -> None:
@@ -49,6 +60,8 @@ class Walks:
             walk.seat = seat
             outcome = self._why_closed(seat)
             if not outcome and record.wants.will_confirm and not seat.post.gate.enter(record):
+                if walk.wait_until is None:
+                    walk.wait_until = self._books.clock() + self._books.config.admission.wait_seconds
                 patience = walk.wait_until - self._books.clock()
                 if patience > 0 and seat.post.gate.wait(record.holder, record):
                     self._books.set_deadline(("wait", record), patience)
@@ -61,23 +74,17 @@ class Walks:
             walk.seat = self.step_down(record, seat, result)
         self.leave_rdma(record, record.cause if record.steps and record.cause else self.why_no_port(record))
 
-    def _wanted_posts(self, record: Record) -> list[Post]:
-        return [
-            post
-            for post in self._books.posts.values()
-            if record.wants.device in (None, post.device.name) and not self._devices.why_unusable(post.device)
-        ]
+    def _is_wanted(self, record: Record, device: Device) -> bool:
+        return record.wants.device in (None, device.name) and not self._devices.why_unusable(device)
 
     def next_seat(self, record: Record) -> Seat | None:
-        candidates = open_ports(post.device for post in self._wanted_posts(record) if not post.rests)
+        candidates: list[tuple[Device, Port]] = []
+        for post in self._books.posts.values():
+            if not post.rests and self._is_wanted(record, post.device):
+                candidates += post.device.open_ports.values()
         other_ports = len(candidates) - 1
         if record.steps:
-            tried = {(step.device, step.port if step.reason in PORT_REASONS else None) for step in record.steps}
-            candidates = [
-                (device, port)
-                for device, port in candidates
-                if (device.name, None) not in tried and (device.name, port.number) not in tried
-            ]
+            candidates = _not_tried(candidates, record.steps)
         if not candidates:
             return None
         device, port = best_port(candidates, record.hints)
@@ -90,14 +97,14 @@ class Walks:
         device = seat.post.device
         if device.id not in self._books.posts:
             return Refusal(Reason.NO_DEVICE, "the device was removed")
-        if not is_up(device.ports[seat.port]):
+        if seat.port not in device.open_ports:
             return Refusal(Reason.PORT_DOWN, f"port {seat.port} is down")
         if seat.post.rests:
             return Refusal(Reason.DEVICE_RESTING, "the device keeps failing, and is being rested")
         return None
 
     def why_no_port(self, record: Record) -> Refusal:
-        if posts := self._wanted_posts(record):
+        if posts := [post for post in self._books.posts.values() if self._is_wanted(record, post.device)]:
             post = next((post for post in posts if post.rests), posts[0])
             reason = Reason.DEVICE_RESTING if post.rests else Reason.PORT_DOWN
             record.steps = (Step(post.device.name, 0, _first_rung(record), reason),)
@@ -186,7 +193,8 @@ class Walks:
     def end_walk(self, record: Record) -> None:
         walk, record.walk = record.walk, None
         if walk:
-            self._books.deadlines.cancel(("wait", record))
+            if walk.wait_until is not None:
+                self._books.deadlines.cancel(("wait", record))
             if walk.on_end:
                 walk.on_end()
 
@@ -201,6 +209,8 @@ class Walks:
         """Gives the slots that have come free to those who wait."""
         if post:
             self._freed_gates[post] = None
+        elif not self._freed_gates:
+            return
         for _ in range(MAX_ADMITTED_AT_ONCE):
             if not self._freed_gates:
                 return
@@ -211,7 +221,7 @@ class Walks:
             elif walk := record.walk:
                 # The GID table may have changed during the wait.
                 if (seat := walk.seat) and (gids := post.device.ports[seat.port].gids):
-                    walk.seat = seat._replace(gid=choose_gid(gids, record.hints.route))
+                    walk.seat = replace(seat, gid=choose_gid(gids, record.hints.route))
                 self.advance(record, walk)
         for post in self._freed_gates:
             self._books.set_deadline(("admit", post), 0)

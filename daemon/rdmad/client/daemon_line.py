@@ -52,7 +52,7 @@ class DaemonLine:
         failures = []
         for path in paths:
             try:
-                self._socket = VarlinkSocket(_connect(path), MAX_REPLY_BYTES, takes_descriptors=True)
+                self._socket = VarlinkSocket(_connect(path), MAX_REPLY_BYTES, ANSWER_SECONDS, takes_descriptors=True)
             except OSError as error:
                 failures.append((path, error))
             else:
@@ -67,7 +67,7 @@ class DaemonLine:
     async def _send(self, method: str, parameters: Mapping[str, object], **flags: bool) -> None:
         message = to_json({"method": f"{INTERFACE}.{method}", "parameters": parameters, **flags})
         try:
-            await self._socket.send(message, timeout_seconds=ANSWER_SECONDS)
+            await self._socket.send(message)
         except OSError as error:
             raise NoDaemon(f"rdmad took no call: {error}") from error
 

@@ -4,20 +4,31 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 from rdmad.devices.probe import Probed
 from rdmad.policy.device_account import DeviceAccount
+from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import Price
 from rdmad.protocol.devices import Port
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.verbs.interface import Caps, Limits
 from rdmad.verbs.profiles import UNKNOWN_DRIVER, Profile
 
-MAX_PRICES_CACHED = 256
+MAX_QUOTES_CACHED = 256
 
 
 class CallFailed(OSError):
     """A verbs call that the daemon made for a holder has failed. `strerror` names the call."""
+
+
+@dataclass(slots=True, frozen=True)
+class Quote:
+    """What a QP of one size costs on a device, and whether the limits already known rule it out."""
+
+    caps: Caps
+    price: Price
+    refusal: Refusal | None
 
 
 class Device(ABC):
@@ -34,27 +45,41 @@ class Device(ABC):
         self.kernel_index: int | None = None
         self.numa_node: int | None = None
         self.ports: dict[int, Port] = {}
+        self.open_ports: dict[int, tuple[Device, Port]] = {}  # Those that can take a connection.
         self.unusable_because: str | None = "it has not been probed yet"
         self.limits = UNKNOWN_DRIVER.limits
         self.probed = Probed()
         self.account = DeviceAccount(device_id)
-        self.price = functools.lru_cache(MAX_PRICES_CACHED)(self._price)
-        self._size_refusals = functools.lru_cache(MAX_PRICES_CACHED)(self._refusal_of_size)
+        self.quote = functools.lru_cache(MAX_QUOTES_CACHED)(self._quote)
+
+    def set_port(self, port: Port) -> None:
+        self.ports[port.number] = port
+        # A RoCE port can be active before it has an address.
+        self.open_ports = {
+            number: (self, each) for number, each in self.ports.items() if each.state == "active" and each.gids
+        }
 
     def set_limits(self, limits: Limits) -> None:
         self.limits = limits
         self.account.max_qp, self.account.max_mr = limits.max_qp, limits.max_mr
+        self.quote.cache_clear()
+
+    def set_probed(self, probed: Probed) -> None:
+        self.probed, self.unusable_because = probed, None
+        self.quote.cache_clear()
 
     @property
     def inline_competes_with_depth(self) -> bool:
         """A driver that rdmad does not know may well do as mlx5 does."""
         return self.profile.max_send_ring_bytes is not None or self.profile is UNKNOWN_DRIVER
 
-    def refusal_of_size(self, caps: Caps) -> Refusal | None:
-        """What the limits already known say of these caps."""
-        return self._size_refusals(caps, self.probed, self.limits.max_sge)
+    def _quote(self, rung: Rung, inline: int, send_sge: int, recv_sge: int, unpooled_block_bytes: int) -> Quote:
+        caps, profile = Caps(*rung, inline, send_sge, recv_sge), self.profile
+        price = Price(sum(rung), profile.queue_bytes(caps), profile.queues_are_locked, sum(rung) * unpooled_block_bytes)
+        return Quote(caps, price, self._refusal_of_size(caps))
 
-    def _refusal_of_size(self, caps: Caps, probed: Probed, max_sge: int) -> Refusal | None:
+    def _refusal_of_size(self, caps: Caps) -> Refusal | None:
+        probed, max_sge = self.probed, self.limits.max_sge
         if max(caps.send_sge, caps.recv_sge) > max_sge:
             return Refusal(Reason.DEVICE_ERROR, f"the device takes at most {max_sge} scatter entries")
         max_send_wr = probed.max_send_wr
@@ -64,10 +89,6 @@ class Device(ABC):
         if caps.send_wr > max_send_wr or caps.recv_wr > probed.max_recv_wr:
             return Refusal(Reason.DEVICE_LIMIT, f"the device's deepest queues are {max_send_wr}/{probed.max_recv_wr}")
         return None
-
-    def _price(self, caps: Caps, unpooled_bytes: int) -> Price:
-        queue_bytes = self.profile.queue_bytes(caps)
-        return Price(caps.send_wr + caps.recv_wr, queue_bytes, self.profile.queues_are_locked, unpooled_bytes)
 
     def left_as_it_was(self) -> AbstractContextManager[None]:
         """Rehearsals inside this use up nothing."""

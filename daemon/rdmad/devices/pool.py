@@ -13,7 +13,8 @@ class Observer(Protocol):
     def device_removed(self, device: Device) -> None: ...
     def device_renamed(self, device: Device, old_name: str) -> None: ...
     def device_ready(self, device: Device) -> None: ...
-    def port_changed(self, device: Device, before: Port | None, after: Port) -> None: ...
+    def port_flipped(self, device: Device, port: int) -> None: ...
+    def gids_changed(self, device: Device, port: int) -> None: ...
 
 
 class DevicePool:
@@ -21,19 +22,23 @@ class DevicePool:
 
     def __init__(self, config: Config) -> None:
         self.by_id: dict[str, Device] = {}
-        self.config = config
+        self.reconfigure(config)
+
+    def reconfigure(self, config: Config) -> None:
+        self._monitor_only = config.monitor_only
+        self._exclude, self._no_grants = config.devices.exclude, config.devices.no_grants
 
     def named(self, name: str) -> Device | None:
         return next((device for device in self.by_id.values() if device.name == name), None)
 
     def is_wanted(self, name: str) -> bool:
         """A device that is not wanted is never read."""
-        return not any(fnmatchcase(name, pattern) for pattern in self.config.devices.exclude)
+        return not any(fnmatchcase(name, pattern) for pattern in self._exclude)
 
     def why_kept_out(self, device: Device) -> str | None:
-        if self.config.monitor_only:
+        if self._monitor_only:
             return "the daemon is set to monitor only"
-        for pattern in self.config.devices.no_grants:
+        for pattern in self._no_grants:
             if fnmatchcase(device.name, pattern) or device.guid == pattern:
                 return "the config keeps it out of grants"
         return None
@@ -57,8 +62,13 @@ class DevicePool:
             self.observer.device_renamed(device, old_name)
 
     def update_port(self, device: Device, port: Port) -> None:
-        before = device.ports.get(port.number)
-        if port != before:
-            device.ports[port.number] = port
-            if device.id in self.by_id:
-                self.observer.port_changed(device, before, port)
+        before, was_open = device.ports.get(port.number), port.number in device.open_ports
+        if port == before:
+            return
+        device.set_port(port)
+        if device.id not in self.by_id:
+            return
+        if was_open != (port.number in device.open_ports):
+            self.observer.port_flipped(device, port.number)
+        elif before and before.gids != port.gids:
+            self.observer.gids_changed(device, port.number)

@@ -152,7 +152,7 @@ class Scanner:
             mtu = port.mtu or (device.ports[port.number].mtu if port.number in device.ports else None)
             self._pool.update_port(device, port.model_copy(update={"mtu": mtu}))
         if reading.probed:
-            device.probed, device.unusable_because = reading.probed, None
+            device.set_probed(reading.probed)
             self._pool.observer.device_ready(device)
         elif reading.failure and device.unusable_because and not device.never_usable_because:
             # A device that was opened too early must not be written off.

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from ipaddress import IPv6Address
 
-from rdmad.devices.device import MAX_PRICES_CACHED, CallFailed, Device
+from rdmad.devices.device import MAX_QUOTES_CACHED, CallFailed, Device
 from rdmad.devices.pool import DevicePool
 from rdmad.devices.probe import probe
 from rdmad.policy import config
@@ -49,15 +49,16 @@ class SimulatedDevice(Device):
         self.numa_node = settings.numa_node
         self.memlock_bytes = settings.memlock.of(host_bytes) if settings.memlock else None
         self._memory_bytes = settings.memory.of(host_bytes) if settings.memory else None
-        self._granted = functools.lru_cache(MAX_PRICES_CACHED)(self.profile.granted)
+        self._max_total_wr = settings.max_total_wr
+        self._granted = functools.lru_cache(MAX_QUOTES_CACHED)(self.profile.granted)
         self.failures_left = 0
         self.failure = (errno.ENOMEM, "create_qp")
         self.max_order: int | None = None
-        self.ports = {port.number: port for port in self.healthy_ports()}
+        for port in self.healthy_ports():
+            self.set_port(port)
         self.set_limits(self.profile.limits)
         if self.profile.reliable_connected:
-            self.probed = probe(Context(self.profile), self.profile)
-            self.unusable_because = None
+            self.set_probed(probe(Context(self.profile), self.profile))
         else:
             self.unusable_because = f"{self.driver} has no reliable connected (RC) queue pairs"
 
@@ -102,7 +103,7 @@ class SimulatedDevice(Device):
 
     def rehearse(self, caps: Caps, price: Price, contiguous_bytes: int) -> None:
         self._meet_injected_failure()
-        held, max_total_wr = self.account, self.settings.max_total_wr
+        held, max_total_wr = self.account, self._max_total_wr
         needed_bytes = held.queue_bytes + held.unpooled_bytes + price.queue_bytes + price.unpooled_bytes
         if (
             (self.max_order is not None and contiguous_bytes > PAGE_BYTES << self.max_order)

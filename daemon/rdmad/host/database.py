@@ -6,7 +6,6 @@ Nothing is synced: a write has only to outlive the process, and the page cache d
 import contextlib
 import sqlite3
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from rdmad.host import sysfs
@@ -24,6 +23,8 @@ PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+
+_SAVE = "REPLACE INTO connections VALUES (?, ?)"
 
 _DISK_FAULTS = (
     sqlite3.SQLITE_FULL,
@@ -58,6 +59,7 @@ class Database:
     def __init__(self, path: Path) -> None:
         path.touch(0o600)
         self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self._cursor = self._db.cursor()
         try:
             self._prepare()
         except BaseException as error:
@@ -98,17 +100,15 @@ class Database:
     def write(self, saved: list[tuple[int, bytes]], deleted: list[tuple[int]], port_downs: PortDowns) -> None:
         """All of it or none, so that no block is ever stored under two owners."""
         db = self._db
-        steps: list[tuple[str, Sequence[tuple[object, ...]]]] = [
-            ("DELETE FROM connections WHERE serial = ?", deleted),
-            ("REPLACE INTO connections VALUES (?, ?)", saved),
-            ("REPLACE INTO port_downs VALUES (?, ?, ?)", [(*key, at) for key, at in port_downs.items()]),
-        ]
         try:
-            if len(saved) + len(deleted) + len(port_downs) > 1:
-                db.execute("BEGIN")
-            for statement, rows in steps:
-                if rows:
-                    db.executemany(statement, rows)
+            if len(saved) == 1 and not deleted and not port_downs:
+                # One statement is a transaction of its own. For bytes, sqlite3 would first look for an adapter.
+                self._cursor.execute(_SAVE, (saved[0][0], bytearray(saved[0][1])))
+                return
+            db.execute("BEGIN")
+            db.executemany("DELETE FROM connections WHERE serial = ?", deleted)
+            db.executemany(_SAVE, saved)
+            db.executemany("REPLACE INTO port_downs VALUES (?, ?, ?)", [(*key, at) for key, at in port_downs.items()])
             db.commit()
         except sqlite3.Error:
             db.rollback()

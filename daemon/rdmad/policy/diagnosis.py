@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from rdmad.policy import config
 from rdmad.policy.budget import OPEN_SHARE
-from rdmad.policy.gids import choose_gid, is_routable, plain
+from rdmad.policy.gids import choose_gid, is_routable
 from rdmad.protocol.connections import SLAB_BYTES
 from rdmad.protocol.devices import Device, Port
 from rdmad.protocol.text import size_text
@@ -184,7 +184,7 @@ def _addressing(name: str, port: Port, largest_mtu: int) -> Iterator[Finding]:
     netdev = port.netdevs[0] if port.netdevs else "its interface"
     if port.link_layer == "ethernet" and port.gids and not any(map(is_routable, port.gids)):
         best = choose_gid(port.gids, None)
-        text = f"Its best GID is index {best.index} ({plain(best.address)}, {best.type}), which no router forwards."
+        text = f"Its best GID is index {best.index} ({best.plain_address}, {best.type}), which no router forwards."
         yield Finding("gid_not_routable", "warning", name, text, f"Give {netdev} an IP address.")
     if port.mtu and port.mtu < largest_mtu:
         text = f"Its RDMA MTU is {port.mtu}, and other ports here have {largest_mtu}."

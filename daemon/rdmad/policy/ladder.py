@@ -4,7 +4,9 @@ import errno
 from typing import NamedTuple
 
 from rdmad.protocol.base import errno_name
+from rdmad.protocol.connections import SLAB_BYTES
 from rdmad.protocol.reasons import Reason, Refusal
+from rdmad.protocol.text import size_text
 
 # These calls come before any queue exists, so smaller queues cannot help them.
 STAGES_BEFORE_QUEUES = frozenset({"open", "open_device", "alloc_pd"})
@@ -23,10 +25,10 @@ class Rung(NamedTuple):
         The ratio is kept because the program chose it to suit its traffic: a queue that shrank alone would starve
         the other. The floor exists because a shallower queue stalls so often that TCP is the better transport.
         """
-        return Rung(self.send_wr // 2, self.recv_wr // 2) if self.can_halve(*floor) else None
+        return Rung(self.send_wr // 2, self.recv_wr // 2) if self.can_halve(floor) else None
 
-    def can_halve(self, min_send_wr: int, min_recv_wr: int) -> bool:
-        return self.send_wr // 2 >= min_send_wr and self.recv_wr // 2 >= min_recv_wr
+    def can_halve(self, floor: "Rung") -> bool:
+        return self.send_wr // 2 >= floor.send_wr and self.recv_wr // 2 >= floor.recv_wr
 
 
 def classify(error_number: int, stage: str) -> Refusal:
@@ -41,3 +43,17 @@ def classify(error_number: int, stage: str) -> Refusal:
     if error_number in (errno.EMFILE, errno.ENFILE):
         return Refusal(Reason.FD_LIMIT, f"{failed}: out of file descriptors")
     return Refusal(Reason.DEVICE_ERROR, failed)
+
+
+def classify_report(error_number: int, stage: str, pinned_bytes: int, memlock_bytes: int | None) -> Refusal:
+    """For a holder's failed call. It may have pinned memory that the books know nothing of."""
+    # A limit of 0 gives EPERM.
+    if (
+        error_number in (errno.ENOMEM, errno.EPERM)
+        and stage == "register"
+        and memlock_bytes is not None
+        and pinned_bytes + SLAB_BYTES > memlock_bytes
+    ):
+        use = f"{size_text(pinned_bytes)} of its memlock limit of {size_text(memlock_bytes)}"
+        return Refusal(Reason.MEMLOCK, f"registering {size_text(SLAB_BYTES)} failed: the holder has pinned {use}")
+    return classify(error_number, stage)

@@ -4,12 +4,11 @@ Real exhaustion does not always end in ENOMEM. The kernel may kill another proce
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from rdmad.policy.budget import Budget
 from rdmad.policy.device_account import DeviceAccount
-from rdmad.policy.pool import HolderPool, Plan, Run, Slab
+from rdmad.policy.pool import HolderPool, Plan, Run, Slab, unregistered
 from rdmad.policy.quotas import Quota
 from rdmad.protocol.connections import SLAB_BYTES
 from rdmad.protocol.reasons import Reason, Refusal
@@ -52,17 +51,18 @@ class HolderAccount:
         return None
 
 
-class Price(NamedTuple):
+@dataclass(slots=True, frozen=True)
+class Price:
     """What one QP costs, rounding included."""
 
     work_requests: int
     queue_bytes: int
     queues_are_locked: bool  # The driver keeps the queues in the holder's own pinned memory.
     unpooled_bytes: int
+    locked_bytes: int = field(init=False)
 
-    @property
-    def locked_bytes(self) -> int:
-        return self.queue_bytes * self.queues_are_locked + self.unpooled_bytes
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "locked_bytes", self.queue_bytes * self.queues_are_locked + self.unpooled_bytes)
 
 
 @dataclass(slots=True, eq=False)
@@ -75,7 +75,8 @@ class Holding:
     runs: tuple[Run, ...] = ()
 
 
-class Ask(NamedTuple):
+@dataclass(slots=True)
+class Ask:
     device: DeviceAccount
     price: Price
     block_size: int
@@ -128,7 +129,7 @@ class Ledger:
             if refusal := quota.refusal_of_count():
                 return refusal
         if holding.runs:
-            plan = Plan([], 0, len({run.slab for run in holding.runs if device not in run.slab.registered_on}))
+            plan = Plan([], 0, unregistered(holding.runs, device))
         else:
             plan = holder.pool.plan(ask.block_size, ask.blocks, device)
         locked_bytes = ask.price.locked_bytes + plan.new_registrations * SLAB_BYTES
@@ -145,8 +146,11 @@ class Ledger:
     def take(self, holding: Holding, ask: Ask, plan: Plan) -> None:
         holder = holding.holder
         if not holding.runs:
-            runs = [run for slab, count in plan.from_slabs for run in holder.pool.take(slab, count)]
-            missing = ask.blocks - sum(count for _, count in plan.from_slabs)
+            runs: list[Run] = []
+            missing = ask.blocks
+            for slab, count in plan.from_slabs:
+                runs += holder.pool.take(slab, count)
+                missing -= count
             while missing:
                 slab = self._add_slab(holder, self._new_slab_id(), ask.block_size)
                 self.slabs_made += 1
@@ -155,8 +159,9 @@ class Ledger:
                 missing -= count
             holding.runs = tuple(runs)
             self.block_bytes += ask.blocks * ask.block_size
-        for run in holding.runs:
-            self.registrations_made += self._register(holder, run.slab, ask.device)
+        if plan.new_registrations:
+            for slab, _, _ in holding.runs:
+                self.registrations_made += self._register(holder, slab, ask.device)
         self.add_qp(holding, ask.device, ask.price)
 
     def add_qp(self, holding: Holding, device: DeviceAccount, price: Price) -> None:
@@ -193,7 +198,7 @@ class Ledger:
     def _register(self, holder: HolderAccount, slab: Slab, device: DeviceAccount) -> bool:
         if device in slab.registered_on:
             return False
-        slab.registered_on.add(device)
+        slab.registered_on[device] = device.device_id
         self._count_registration(holder, device, +1)
         return True
 
@@ -222,7 +227,7 @@ class Ledger:
         over_quota = holding.holder.quota_refusal(more_bytes, last_rung=last_rung)
         if refusal := over_quota or self.queues.refusal(more_bytes, last_rung=last_rung):
             return refusal
-        holding.price = price._replace(queue_bytes=queue_bytes)
+        holding.price = replace(price, queue_bytes=queue_bytes)
         self._count_qp(holding.holder, device, price, -1)
         self._count_qp(holding.holder, device, holding.price, +1)
         return None
@@ -234,7 +239,7 @@ class Ledger:
 
     def release_blocks(self, holding: Holding) -> None:
         holder, pool = holding.holder, holding.holder.pool
-        self.block_bytes -= sum(run.blocks * run.slab.block_size for run in holding.runs)
+        self.block_bytes -= sum(count * slab.block_size for slab, _, count in holding.runs)
         for slab in pool.give_back(holding.runs):
             if slab.fetched and len(pool.spares) < MAX_SPARE_SLABS:
                 pool.spares[slab] = None
@@ -286,7 +291,7 @@ class Ledger:
         """A device is gone, and with it every registration that the holder had there."""
         for slab in holder.pool.slabs.values():
             if device in slab.registered_on:
-                slab.registered_on.remove(device)
+                del slab.registered_on[device]
                 self._count_registration(holder, device, -1)
         for pin_id in [pin_id for pin_id, pin in holder.pins.items() if pin[0] is device]:
             self.unpin(holder, pin_id)

@@ -1,9 +1,8 @@
 """The DMA pool's books: which holder has which slab, and which connection has which blocks."""
 
 from bisect import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from rdmad.policy.device_account import DeviceAccount
 from rdmad.protocol.connections import SLAB_BYTES
@@ -20,13 +19,14 @@ class Slab:
         self.free_blocks = SLAB_BYTES // block_size
         self.free_runs = [(0, self.free_blocks)]  # (first block, count), in order and never adjacent
         self.fetched = False
-        self.registered_on: set[DeviceAccount] = set()
+        self.registered_on: dict[DeviceAccount, str] = {}  # with the id of each
 
     @property
     def is_empty(self) -> bool:
         return self.free_blocks * self.block_size == SLAB_BYTES
 
-    def take(self, count: int) -> Iterator["Run"]:
+    def take(self, count: int) -> list["Run"]:
+        runs = []
         self.free_blocks -= count
         while count:
             first, length = self.free_runs[0]
@@ -36,9 +36,10 @@ class Slab:
             else:
                 del self.free_runs[0]
             count -= length
-            yield Run(self, first, length)
+            runs.append((self, first, length))
+        return runs
 
-    def take_exactly(self, first: int, count: int) -> Iterator["Run"]:
+    def take_exactly(self, first: int, count: int) -> list["Run"]:
         at = bisect(self.free_runs, (first, SLAB_BYTES)) - 1
         start, length = self.free_runs[at] if at >= 0 else (0, 0)
         if first + count > start + length:
@@ -46,7 +47,7 @@ class Slab:
         around = ((start, first - start), (first + count, start + length - first - count))
         self.free_runs[at : at + 1] = [run for run in around if run[1]]
         self.free_blocks -= count
-        yield Run(self, first, count)
+        return [(self, first, count)]
 
     def give_back(self, first: int, count: int) -> None:
         runs = self.free_runs
@@ -64,13 +65,16 @@ class Slab:
             runs.insert(at, (first, count))
 
 
-class Run(NamedTuple):
-    slab: Slab
-    first: int
-    blocks: int
+Run = tuple[Slab, int, int]  # slab, first block, count
 
 
-class Plan(NamedTuple):
+def unregistered(runs: Iterable[Run], device: DeviceAccount) -> int:
+    """How many of their slabs the device does not know yet."""
+    return len({slab for slab, _, _ in runs if device not in slab.registered_on})
+
+
+@dataclass(slots=True)
+class Plan:
     """Where some blocks would come from. Making a plan takes nothing."""
 
     from_slabs: list[tuple[Slab, int]]
@@ -91,15 +95,15 @@ class HolderPool:
         from_slabs = []
         registrations = 0
         # Slabs that this device knows already come first: they cost no registration.
-        for registered in (True, False):
+        for registered in (True, False) if blocks else ():
             for slab in self._with_room.get(block_size, ()):
-                if not blocks:
-                    break
                 if (device in slab.registered_on) == registered:
-                    count = min(blocks, slab.free_blocks)
-                    from_slabs.append((slab, count))
-                    blocks -= count
                     registrations += not registered
+                    if blocks <= slab.free_blocks:
+                        from_slabs.append((slab, blocks))
+                        return Plan(from_slabs, 0, registrations)
+                    from_slabs.append((slab, slab.free_blocks))
+                    blocks -= slab.free_blocks
         new_slabs = -(-blocks * block_size // SLAB_BYTES)
         return Plan(from_slabs, new_slabs, registrations + new_slabs)
 
@@ -113,7 +117,7 @@ class HolderPool:
         self.spares.pop(slab, None)
 
     def take(self, slab: Slab, count: int, first: int | None = None) -> list[Run]:
-        runs = list(slab.take(count) if first is None else slab.take_exactly(first, count))
+        runs = slab.take(count) if first is None else slab.take_exactly(first, count)
         self.used_bytes += count * slab.block_size
         self.spares.pop(slab, None)
         if not slab.free_blocks:

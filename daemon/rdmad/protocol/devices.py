@@ -26,6 +26,18 @@ class Gid(Output):
     def text(self) -> str:
         return self.address.compressed
 
+    @functools.cached_property
+    def as_tuple(self) -> tuple[int, str, GidType, str | None]:
+        return self.index, self.text, self.type, self.netdev
+
+    @functools.cached_property
+    def plain_address(self) -> IPv4Address | IPv6Address:
+        return self.address.ipv4_mapped or self.address
+
+    @functools.cached_property
+    def is_link_local(self) -> bool:
+        return self.plain_address.is_link_local
+
 
 class Port(Output):
     number: int

@@ -6,8 +6,13 @@ import socket
 from collections import deque
 from collections.abc import Sequence
 
+from rdmad.protocol.wakeup import Wakeup
+
 INTERFACE = "io.rdmad.Broker"
 READ_BYTES = 64 << 10
+
+_NO_SIGNAL, _CLOSE_ON_EXEC = int(socket.MSG_NOSIGNAL), int(socket.MSG_CMSG_CLOEXEC)
+_DESCRIPTOR_SPACE = socket.CMSG_LEN(4)
 
 
 class Oversized(ConnectionError):
@@ -21,6 +26,7 @@ class VarlinkSocket:
         self,
         sock: socket.socket,
         max_message_bytes: int,
+        unread_seconds: float,
         *,
         takes_descriptors: bool,
         unfinished_seconds: float | None = None,
@@ -29,13 +35,14 @@ class VarlinkSocket:
         self._socket = sock
         self._loop = asyncio.get_running_loop()
         self._max_message_bytes = max_message_bytes
-        self._max_descriptors = int(takes_descriptors)
+        self._unread_seconds = unread_seconds
+        self._takes_descriptors = takes_descriptors
         self._unfinished = bytearray()
         self._unfinished_seconds = unfinished_seconds
         self._unfinished_timer: asyncio.TimerHandle | None = None
         self._messages: deque[bytes] = deque()
         self._descriptors: deque[int] = deque()
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: Wakeup | None = None
         self._reading = False
         self.ended: asyncio.Future[ConnectionError] = self._loop.create_future()
         self._set_reading(True)
@@ -54,9 +61,8 @@ class VarlinkSocket:
             self._stop_timer()
             return
         try:
-            if self._max_descriptors:
-                space = socket.CMSG_LEN(4 * self._max_descriptors)
-                data, extras, _, _ = self._socket.recvmsg(READ_BYTES, space, socket.MSG_CMSG_CLOEXEC)
+            if self._takes_descriptors:
+                data, extras, _, _ = self._socket.recvmsg(READ_BYTES, _DESCRIPTOR_SPACE, _CLOSE_ON_EXEC)
                 for _, _, numbers in extras:
                     self._descriptors.extend(memoryview(numbers).cast("i"))
             else:
@@ -68,6 +74,14 @@ class VarlinkSocket:
         if not data:
             self._end(ConnectionResetError("the other side closed the socket"))
             return
+        if not self._unfinished and data.find(0) == len(data) - 1 < self._max_message_bytes:
+            self._messages.append(data[:-1])
+        else:
+            self._split(data)
+        if self._messages and self._waiter:
+            self._waiter.wake_now()
+
+    def _split(self, data: bytes) -> None:
         *finished, rest = data.split(b"\0")
         if len(self._unfinished) + len(finished[0] if finished else rest) > self._max_message_bytes:
             self._end(Oversized(f"a message is longer than {self._max_message_bytes} bytes"))
@@ -82,7 +96,6 @@ class VarlinkSocket:
         if rest and self._unfinished_seconds and not self._unfinished_timer:
             late = Oversized(f"a message did not end within {self._unfinished_seconds:g} s")
             self._unfinished_timer = self._loop.call_later(self._unfinished_seconds, self._end, late)
-        self._wake()
 
     def _stop_timer(self) -> None:
         if self._unfinished_timer:
@@ -90,8 +103,8 @@ class VarlinkSocket:
             self._unfinished_timer = None
 
     def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        if self._waiter:
+            self._waiter.wake()
 
     def _end(self, error: ConnectionError) -> None:
         self._set_reading(False)
@@ -102,10 +115,11 @@ class VarlinkSocket:
 
     async def receive(self) -> bytes:
         while not self._messages:
-            if self.ended.done():
-                raise self.ended.result()
-            self._set_reading(True)
-            self._waiter = self._loop.create_future()
+            if not self._reading:
+                if self.ended.done():
+                    raise self.ended.result()
+                self._set_reading(True)
+            self._waiter = Wakeup(loop=self._loop)
             await self._waiter
         return self._messages.popleft()
 
@@ -113,8 +127,8 @@ class VarlinkSocket:
         """The descriptor that came with the last message. The kernel drops it if this process has no room."""
         return self._descriptors.popleft() if self._descriptors else None
 
-    async def send(self, message: bytes, descriptors: Sequence[int] = (), *, timeout_seconds: float) -> None:
-        """Raises TimeoutError if the other side does not read."""
+    async def send(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
+        """Raises TimeoutError if the other side reads nothing for `unread_seconds`."""
         data = message + b"\0"
         while data:
             try:
@@ -122,15 +136,15 @@ class VarlinkSocket:
                     data = data[socket.send_fds(self._socket, [data], descriptors) :]
                     descriptors = ()
                 else:
-                    data = data[self._socket.send(data, socket.MSG_NOSIGNAL) :]
+                    data = data[self._socket.send(data, _NO_SIGNAL) :]
             except BlockingIOError:
-                await self._writable(timeout_seconds)
+                await self._writable()
 
-    async def _writable(self, timeout_seconds: float) -> None:
-        self._waiter = self._loop.create_future()
+    async def _writable(self) -> None:
+        self._waiter = Wakeup(loop=self._loop)
         self._loop.add_writer(self._socket.fileno(), self._wake)
         try:
-            async with asyncio.timeout(timeout_seconds):
+            async with asyncio.timeout(self._unread_seconds):
                 await self._waiter
         finally:
             if self._socket.fileno() >= 0:

@@ -6,9 +6,10 @@ import logging
 import os
 import resource
 import socket
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
 from rdmad.broker.operations import OPERATIONS, Caller
@@ -41,7 +42,8 @@ class _Subscribe(Input):
     all: Flag = False
 
 
-class _Call(BaseModel):
+@dataclass(slots=True)
+class _Call:
     method: str
     parameters: dict[str, Any] | None = None
     oneway: bool | None = None
@@ -49,7 +51,11 @@ class _Call(BaseModel):
 
     def given(self) -> dict[str, Any]:
         """In varlink, null and absent mean the same."""
-        return {name: value for name, value in (self.parameters or {}).items() if value is not None}
+        given = self.parameters or {}
+        return {name: value for name, value in given.items() if value is not None} if None in given.values() else given
+
+
+_parse_call = TypeAdapter(_Call).validator.validate_json
 
 
 def _reply(parameters: object) -> bytes:
@@ -85,61 +91,67 @@ class _Client:
     def __init__(self, service: Service, sock: socket.socket) -> None:
         self._service = service
         self._peer = peer_credentials(sock)
-        self._is_administrator = self._peer.uid in (0, os.geteuid())
         self._socket = VarlinkSocket(
-            sock, MAX_CALL_BYTES, takes_descriptors=False, unfinished_seconds=UNFINISHED_CALL_SECONDS
+            sock,
+            MAX_CALL_BYTES,
+            UNREAD_REPLY_SECONDS,
+            takes_descriptors=False,
+            unfinished_seconds=UNFINISHED_CALL_SECONDS,
         )
+        self._caller = Caller(self._peer, self._peer.uid in (0, os.geteuid()), self._socket.ended.done)
 
     async def serve(self, lobby: Lobby) -> None:
         cut_off = self._socket.close
         try:
             if not lobby.enter(cut_off, self._peer.pid):
-                await self._send(_problem(Unavailable("the daemon has too many clients, in all or from this process")))
+                await self._socket.send(
+                    _problem(Unavailable("the daemon has too many clients, in all or from this process"))
+                )
                 return
             try:
                 for calls in itertools.count(1):
                     message = await self._socket.receive()
-                    lobby.has_spoken(cut_off)
+                    if calls == 1:
+                        lobby.has_spoken(cut_off)
                     await self._answer(message)
                     if calls % CALLS_PER_TURN == 0:
                         await asyncio.sleep(0)
             except Oversized as error:
-                await self._send(_problem(Invalid(str(error))))
+                await self._socket.send(_problem(Invalid(str(error))))
         except OSError:
             pass  # It hung up, or stopped reading.
         finally:
             lobby.leave(cut_off)
             self._socket.close()
 
-    async def _send(self, message: bytes, descriptors: list[int] | None = None) -> None:
-        await self._socket.send(message, descriptors or (), timeout_seconds=UNREAD_REPLY_SECONDS)
-
     async def _answer(self, message: bytes) -> None:
-        caller = Caller(self._peer, self._is_administrator, self._socket.ended.done)
-        oneway = False
+        caller, oneway = self._caller, False
         try:
-            call = _Call.model_validate_json(message)
+            call = _parse_call(message)
             oneway = bool(call.oneway)
-            reply = await self._run(call, caller)
+            if operation := _METHODS.get(call.method):
+                parameters = operation.parameters.model_validate(call.given())
+                result = await operation.handler(self._service, caller, parameters)
+                reply = _reply({operation.wrapper: result} if operation.wrapper else result)
+            else:
+                reply = await self._answer_other(call)
         except ValidationError as error:
             reply = _problem(Invalid(explain(error), field=first_invalid_field(error)))
         except Problem as problem:
             reply = _problem(problem)
         try:
             if not oneway:
-                await self._send(reply, caller.descriptors)
+                await self._socket.send(reply, caller.descriptors)
         except OSError:
             if caller.undo:
                 caller.undo()
             raise
         finally:
-            for descriptor in caller.descriptors:
-                os.close(descriptor)
+            caller.undo = None
+            while caller.descriptors:
+                os.close(caller.descriptors.pop())
 
-    async def _run(self, call: _Call, caller: Caller) -> bytes:
-        if operation := _METHODS.get(call.method):
-            result = await operation.handler(self._service, caller, operation.parameters.model_validate(call.given()))
-            return _reply({operation.wrapper: result} if operation.wrapper else result)
+    async def _answer_other(self, call: _Call) -> bytes:
         if call.method != f"{INTERFACE}.Subscribe":
             return _introspect(call)
         if call.more:
@@ -156,7 +168,7 @@ class _Client:
             self._socket.ended.add_done_callback(lambda _: task.cancel())
             while True:
                 events = await subscription.take()
-                await self._send(
+                await self._socket.send(
                     b"\0".join(to_json({"parameters": {"event": each}, "continues": True}) for each in events)
                 )
 

@@ -9,9 +9,11 @@ from rdmad.broker.operations.table import Caller, Http, operation
 from rdmad.broker.processes import holder_name
 from rdmad.broker.records import Holder, Record
 from rdmad.broker.service import Service
+from rdmad.broker.views import GrantFields
 from rdmad.host.process import Facts, read_facts
 from rdmad.protocol.base import ById, Empty, Page
 from rdmad.protocol.connections import (
+    Attempt,
     Confirmation,
     ConnectionQuery,
     Explanation,
@@ -43,13 +45,14 @@ def _own(service: Service, caller: Caller, connection_id: str) -> Record:
     return record
 
 
-async def _outcome(service: Service, record: Record) -> Grant:
+async def _outcome(service: Service, record: Record) -> GrantFields:
     if record.walk:
         ended = asyncio.Event()
         record.walk.on_end = ended.set
         await ended.wait()
     if record.cause and not record.seat and not record.on_tcp:
-        raise Refused(views.detail(record), reason=record.cause.reason, attempts=views.attempts(record))
+        attempts = [Attempt.model_validate(each) for each in views.attempts(record)]
+        raise Refused(views.detail(record), reason=record.cause.reason, attempts=attempts)
     if not record.state:
         raise NotFound(f"connection {record.id} was closed while it waited")
     books = service.books
@@ -62,11 +65,13 @@ async def _outcome(service: Service, record: Record) -> Grant:
 
 
 @operation("Open", Http("POST", "/v1/connections", 201, LeasedRequest), wrapper="connection")
-async def open_connection(service: Service, caller: Caller, request: Request) -> Grant:
+async def open_connection(service: Service, caller: Caller, request: Request) -> GrantFields:
     """Asks for a connection, and gets one on RDMA or on TCP."""
-    route = await service.route_to(request.peer)
-    if caller.peer:
-        record = service.broker.open(await service.processes.holder(caller.peer), request, route)
+    route = await service.route_to(request.peer) if request.peer else None
+    if peer := caller.peer:
+        record = service.broker.open(
+            service.processes.known(peer) or await service.processes.holder(peer), request, route
+        )
         caller.undo = lambda: service.broker.close(record) if record.state else None
     else:
         leased = LeasedRequest.model_validate(request)
@@ -75,7 +80,7 @@ async def open_connection(service: Service, caller: Caller, request: Request) ->
 
 
 @operation("Confirm", Http("POST", "/v1/connections/{id}/confirm"), wrapper="connection")
-async def confirm(service: Service, caller: Caller, real: Confirmation) -> Grant:
+async def confirm(service: Service, caller: Caller, real: Confirmation) -> GrantFields:
     """Says that the QP exists. If its real caps do not fit, the answer is the next offer instead."""
     record = _own(service, caller, real.id)
     service.broker.confirm(record, real)
@@ -83,7 +88,7 @@ async def confirm(service: Service, caller: Caller, real: Confirmation) -> Grant
 
 
 @operation("Refuse", Http("POST", "/v1/connections/{id}/refuse"), wrapper="connection")
-async def refuse(service: Service, caller: Caller, report: RefusalReport) -> Grant:
+async def refuse(service: Service, caller: Caller, report: RefusalReport) -> GrantFields:
     """Says that the QP could not be made, or is gone. Gives the next rung, the next device, or TCP."""
     if caller.peer and report.errno in (errno.ENOMEM, errno.EPERM):
         await service.processes.holder(caller.peer, fresh=True)
@@ -93,7 +98,7 @@ async def refuse(service: Service, caller: Caller, report: RefusalReport) -> Gra
 
 
 @operation("Retry", Http("POST", "/v1/connections/{id}/retry"), wrapper="connection")
-async def retry(service: Service, caller: Caller, retrial: Retrial) -> Grant:
+async def retry(service: Service, caller: Caller, retrial: Retrial) -> GrantFields:
     """Asks for RDMA again, on the blocks that the connection has. Its old QP must be gone."""
     route = _own(service, caller, retrial.id).hints.route
     route = await service.route_to(retrial.peer or (route.peer if route else None))
@@ -103,7 +108,7 @@ async def retry(service: Service, caller: Caller, retrial: Retrial) -> Grant:
 
 
 @operation("Renew", Http("POST", "/v1/connections/{id}/renew"), on_socket=False)
-async def renew(service: Service, caller: Caller, renewal: Renewal) -> Grant:
+async def renew(service: Service, caller: Caller, renewal: Renewal) -> GrantFields:
     """Extends the lease."""
     record = _own(service, caller, renewal.id)
     service.broker.renew(record, renewal.ttl_seconds)
@@ -135,7 +140,7 @@ async def explain_request(service: Service, caller: Caller, request: Hypothetica
 
 
 @operation("GetConnection", Http("GET", "/v1/connections/{id}"), wrapper="connection")
-async def get_connection(service: Service, caller: Caller, which: ById) -> Grant:
+async def get_connection(service: Service, caller: Caller, which: ById) -> GrantFields:
     """Shows one connection."""
     return views.grant(_find(service, which.id))
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_type_hints
 
 from rdmad.broker.records import Holder
 from rdmad.broker.service import Service
@@ -28,7 +28,7 @@ class Caller:
             raise Forbidden(f"{what} belongs to another holder")
 
 
-Handler = Callable[[Service, Caller, Any], Awaitable[Output]]
+Handler = Callable[[Service, Caller, Any], Awaitable[Output | dict[str, object]]]
 HandlerT = TypeVar("HandlerT", bound=Handler)
 
 
@@ -59,10 +59,14 @@ OPERATIONS: dict[str, Operation] = {}
 def operation(
     name: str, http: Http | None = None, *, wrapper: str | None = None, on_socket: bool = True
 ) -> Callable[[HandlerT], HandlerT]:
-    """The handler's annotations give the models, and its docstring the summary."""
+    """The handler's annotations give the models, and its docstring the summary.
+
+    A handler that returns plain fields names their model, as in `Annotated[dict[str, object], Grant]`.
+    """
 
     def declare(handler: HandlerT) -> HandlerT:
-        *_, parameters, result = get_type_hints(handler).values()
+        *_, parameters, result = get_type_hints(handler, include_extras=True).values()
+        result = (get_args(result) or [result])[-1]
         summary = inspect.getdoc(handler) or ""
         OPERATIONS[name] = Operation(name, summary, handler, parameters, result, wrapper, http, on_socket)
         return handler

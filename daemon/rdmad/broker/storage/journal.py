@@ -51,17 +51,13 @@ class Journal:
         """What fails to be written stays marked as changed, and `books.storage_failure` says why."""
         books = self._books
         now = books.clock()
-        saved = [
-            (
-                record.serial,
-                rows.encode(record, now, books.deadlines.due(("lease", record)) if record.ttl_seconds else None),
-            )
-            for record in books.changed
-            if record.state
-        ]
-        deleted = books.dead_rows + [
-            (record.serial,) for record in books.changed if record.is_stored and not record.state
-        ]
+        saved, deleted = [], books.dead_rows.copy()
+        for record in books.changed:
+            if record.state:
+                lease_end = books.deadlines.due(("lease", record)) if record.ttl_seconds else None
+                saved.append((record.serial, rows.encode(record, now, lease_end)))
+            elif record.is_stored:
+                deleted.append((record.serial,))
         try:
             self._database.write(saved, deleted, books.port_downs)
         except sqlite3.Error as error:

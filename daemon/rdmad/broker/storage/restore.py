@@ -1,13 +1,14 @@
 """Puts a stored connection back into the books. It was granted once, so no budget is asked again."""
 
 import functools
+from dataclasses import replace
 from ipaddress import IPv6Address, ip_address
 
 from rdmad.broker import sizing
 from rdmad.broker.broker import Broker
 from rdmad.broker.records import Holder, Record, Seat, Step, Wants
 from rdmad.broker.storage.rows import Row, StoredGid, StoredWants
-from rdmad.devices.placement import Hints, is_up
+from rdmad.devices.placement import Hints
 from rdmad.host.database import PortDowns
 from rdmad.policy.gids import Route
 from rdmad.policy.ladder import Rung
@@ -73,12 +74,12 @@ def restore(broker: Broker, holder: Holder, serial: int, row: Row, port_downs: P
     if stored_seat and post and stored_seat[1] in post.device.ports:
         device_id, port, gid, other_ports, rung, inline, queue_bytes = stored_seat
         seat = Seat(post, port, _gid(gid), other_ports, wants.rung if rung == wants.rung else Rung(*rung), inline)
-        price = sizing.price_of(wants, post.device, sizing.caps_of(record, seat))
-        price = price if price.queue_bytes >= queue_bytes else price._replace(queue_bytes=queue_bytes)
+        price = sizing.quote_of(wants, seat).price
+        price = price if price.queue_bytes >= queue_bytes else replace(price, queue_bytes=queue_bytes)
         books.ledger.add_qp(record.holding, post.device.account, price)
         books.seat(record, seat)
         has_flapped = port_downs.get((device_id, port), 0) > stored_at
-        if not is_up(post.device.ports[port]) or (has_flapped and wants.will_confirm):
+        if port not in post.device.open_ports or (has_flapped and wants.will_confirm):
             record.state = "interrupted"
         elif not wants.will_confirm:
             record.state = "active"

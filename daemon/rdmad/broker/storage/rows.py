@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from dataclasses import astuple
 from ipaddress import ip_address
 
 from pydantic import TypeAdapter
@@ -45,7 +46,8 @@ ROW: TypeAdapter[Row] = TypeAdapter(Row)
 @functools.lru_cache(MAX_WANTS_SHARED)
 def _plain(wants: Wants) -> StoredWants:
     """Plain tuples encode much faster than named ones."""
-    return (wants.device, wants.rung[:], wants.floor[:], *wants[3:])
+    device, rung, floor, *rest = astuple(wants)
+    return (device, rung[:], floor[:], *rest)
 
 
 def encode(record: Record, now: float, lease_end: float | None) -> bytes:
@@ -53,8 +55,11 @@ def encode(record: Record, now: float, lease_end: float | None) -> bytes:
     stored_seat = None
     if seat and price:
         rung = seat.rung[:]
-        gid = (seat.gid.index, seat.gid.text, seat.gid.type, seat.gid.netdev)
+        gid = seat.gid.as_tuple
         stored_seat = (seat.post.device.id, seat.port, gid, seat.other_ports, rung, seat.inline, price.queue_bytes)
+    runs = []
+    for slab, first, count in record.holding.runs:
+        runs.append((slab.id, first, count, list(slab.registered_on.values())))
     return to_json(
         (
             record.id,
@@ -65,10 +70,7 @@ def encode(record: Record, now: float, lease_end: float | None) -> bytes:
             (record.ttl_seconds, lease_end) if lease_end else None,
             record.state,
             stored_seat,
-            [
-                (slab.id, first, count, [each.device_id for each in slab.registered_on])
-                for slab, first, count in record.holding.runs
-            ],
+            runs,
             record.blocks_rung and record.blocks_rung[:],
             record.steps,
             record.cause,
