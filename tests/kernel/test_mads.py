@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import time
 from ipaddress import IPv6Address
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tests.kernel import links
 from tests.support.daemon import eventually
 from tests.support.mads import RestQueue, mad
 
-VENDOR_CLASS = 0x09
+VENDOR_CLASS, RMPP_CLASS = 0x09, 0x06
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def test_a_flood_is_bounded_and_a_real_timeout_still_arrives(daemon, device, add
     # The other program takes the request and never answers, so that it is the kernel that times it out.
     other_program.register(VENDOR_CLASS, 1, 1, rmpp=False)
     queue.send(mad(transaction=77), gid=address, timeout_ms=200)
-    assert [each[2][3] for each in eventually(lambda: other_program.receive(1, 100))] == [1]
+    assert [mads[0][3] for _, _, mads in eventually(lambda: other_program.receive(100))] == [1]
     eventually(lambda: queue.state()["timeouts"])
     *traps, last = queue.receive()
     assert (len(traps), last["status"], last["mad"]) == (100, "timed_out", mad(transaction=77)[:24])
@@ -51,8 +52,36 @@ def test_a_flood_is_bounded_and_a_real_timeout_still_arrives(daemon, device, add
 def test_the_kernel_reports_a_timeout_as_the_reader_expects(address, other_program):
     agent = other_program.register(VENDOR_CLASS, 1, None, rmpp=False)
     other_program.send(agent, mad(method=0x10), Address(0, IPv6Address(f"::ffff:{address}").packed, 1, 0, False), 50)
-    ((timed_out, _, header),) = eventually(lambda: other_program.receive(1, 100))
+    ((timed_out, _, (header,)),) = eventually(lambda: other_program.receive(100))
     assert (timed_out, len(header)) == (True, 24)
+
+
+def test_a_batch_keeps_order_across_kinds_a_timeout_and_a_long_message(device, other_program):
+    link_local = Path(f"/sys/class/infiniband/{device}/ports/1/gids/0").read_text().strip()
+    ourselves = Address(0, IPv6Address(link_local).packed, 0, 0, False)
+    agent = other_program.register(VENDOR_CLASS, 1, None, rmpp=False)
+    for method in (3, 5):
+        other_program.register(VENDOR_CLASS, 1, method, rmpp=False)
+    long_agent = other_program.register(RMPP_CLASS, 1, 5, rmpp=True)
+    # After the common header: RMPP version 1, type data, active.
+    long = mad(RMPP_CLASS, 5)[:24] + bytes([1, 1, 1]).ljust(16, b"\0") + bytes(range(250)) * 4
+    expected = []
+    for number, method in enumerate([5, 5, 5, 3, 5, "timeout", 5, 5, "long", 3, 3]):
+        if method == "timeout":
+            other_program.send(agent, mad(method=0x10, transaction=number), ourselves, 1)
+            expected.append((True, 0x10, 24))
+        elif method == "long":
+            other_program.send(long_agent, long, ourselves, 0)
+            expected.append((False, 5, len(long)))
+        else:
+            other_program.send(agent, mad(method=method, transaction=number), ourselves, 0)
+            expected.append((False, method, 256))
+        time.sleep(0.3)
+    got = []
+    while arrivals := other_program.receive(500):
+        got += [(timed_out, each) for timed_out, _, mads in arrivals for each in mads]
+    assert [(timed_out, each[3], len(each)) for timed_out, each in got] == expected
+    assert got[8][1][40:] == long[40:]
 
 
 def test_one_subscriber_answers_another(in_guest, daemon, device):

@@ -93,3 +93,36 @@ def test_bounds_hold_order_is_kept_and_every_arrival_is_accounted_for(actions):
         assert sum(each.timed_out for each in messages) == queue.timeouts
         assert len(messages) + queue.dropped == queue.received + queue.timeouts
     assert host.used_bytes == 0
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from("oootr"),
+            st.integers(0, 1),
+            st.integers(0, 2),
+            st.lists(st.sampled_from([256, 256, 3000]), min_size=1, max_size=12),
+        ),
+        max_size=25,
+    )
+)
+def test_offering_many_at_once_is_the_same_as_one_by_one(actions):
+    def outcome(at_once):
+        host = HostBudget(20_000)
+        queues, seen = [MadQueue(host, 15_000, 9), MadQueue(host, 12_000, None)], []
+        for number, (action, which, lid, sizes) in enumerate(actions):
+            queue, mads = queues[which], [bytes([number, at]).ljust(size) for at, size in enumerate(sizes)]
+            if action == "t":
+                queue.deliver(TIMEOUT)
+            elif action == "r":
+                seen += [queue.take() for _ in range(min(len(queue), len(sizes)))]
+            elif at_once:
+                queue.offer_all((lid, b""), mads)
+            else:
+                for mad in mads:
+                    queue.offer((lid, b""), mad)
+            seen.append((host.used_bytes, queue.received, queue.dropped, queue.high_water, queue.high_water_bytes))
+        return seen, [(drain(queue), queue.sources) for queue in queues]
+
+    assert outcome(True) == outcome(False)

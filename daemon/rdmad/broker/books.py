@@ -33,10 +33,8 @@ Due = (
 
 class Books:
     def __init__(self, config: Config, host_bytes: int, clock: Callable[[], float]) -> None:
-        self._take_settings(config)
         self.clock = clock
         self.host_bytes = host_bytes
-        self.quotas = [Quota.of(each, host_bytes) for each in config.quota]
         self.holders: dict[str, Holder] = {}
         self.records: dict[str, Record] = {}
         self.posts: dict[str, Post] = {}
@@ -57,17 +55,8 @@ class Books:
         self._run = secrets.token_hex(5)
         self._holder_of: dict[HolderAccount, Holder] = {}
         self._released: dict[Holder, list[str]] = {}
-        self.ledger = Ledger(
-            config.sizing.queue_memory.of(host_bytes),
-            config.pool.limit.of(host_bytes),
-            lambda: f"{self._run}-s{self.next_serial()}",
-            self._note_release,
-        )
-
-    def _take_settings(self, config: Config) -> None:
-        self.config = config
-        self.wants_of = wants_filler(config.sizing)
-        self.floor = Rung(config.sizing.min_send_wr, config.sizing.min_recv_wr)
+        self.ledger = Ledger(lambda: f"{self._run}-s{self.next_serial()}", self._note_release)
+        self.reconfigure(config)
 
     def next_serial(self) -> int:
         self.last_serial += 1
@@ -75,7 +64,9 @@ class Books:
 
     def reconfigure(self, config: Config) -> None:
         """A lowered limit takes nothing from anybody. It only refuses more."""
-        self._take_settings(config)
+        self.config = config
+        self.wants_of = wants_filler(config.sizing)
+        self.floor = Rung(config.sizing.min_send_wr, config.sizing.min_recv_wr)
         self.ledger.queues.limit_bytes = config.sizing.queue_memory.of(self.host_bytes)
         self.ledger.slabs.limit_bytes = config.pool.limit.of(self.host_bytes)
         self.quotas = [Quota.of(each, self.host_bytes) for each in config.quota]

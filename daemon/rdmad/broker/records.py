@@ -44,11 +44,12 @@ _values_wanted = operator.itemgetter(*_FIELDS_WANTED)
 
 
 def wants_filler(defaults: Sizing) -> Callable[[Request], Wants]:
+    """A field that a request leaves out takes the setting of the same name."""
+
     @functools.lru_cache(MAX_WANTS_SHARED)
     def fill(*values: Any) -> Wants:
         given = {name: value for name, value in zip(_FIELDS_WANTED, values, strict=True) if value is not None}
-        asked = {"device": None, **vars(defaults), **given}
-        del asked["queue_memory"]
+        asked = {"device": None, **defaults.model_dump(exclude={"queue_memory"}), **given}
         rung = Rung(asked.pop("send_wr"), asked.pop("recv_wr"))
         return Wants(rung=rung, floor=Rung(asked.pop("min_send_wr"), asked.pop("min_recv_wr")), **asked)
 

@@ -11,10 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
-from rdmad.host.umad import Address, Arrival, UmadFile
+from rdmad.host.umad import BATCH_MADS, Address, Arrival, UmadFile
 from rdmad.protocol.mads import GET, HEADER_BYTES, MAD_BYTES, RESPONSE, RMPP_CLASSES, TRAP, is_response
 
-BATCH_MADS = 512
 # Beyond these the reader waits, and the kernel's own queue takes up the slack.
 MAX_BATCHES_IN_FLIGHT = 2
 READER_WAKE_MS = 500
@@ -70,7 +69,7 @@ class _Reader:
         with contextlib.closing(self.file), contextlib.suppress(RuntimeError):
             while not self.stop.is_set():
                 try:
-                    arrivals = self.file.receive(BATCH_MADS, READER_WAKE_MS)
+                    arrivals = self.file.receive(READER_WAKE_MS)
                 except OSError as error:
                     log.warning("reading MADs failed: %s", error)
                     self.stop.wait(READER_WAKE_MS / 1000)
@@ -146,13 +145,13 @@ class SimulatedMadPort(MadPort):
             return
         loop, source = asyncio.get_running_loop(), (to.lid, to.gid)
         if not (self._is_up() and 1 <= to.lid <= HIGHEST_SIMULATED_LID):
-            loop.call_later(timeout_ms / 1000, self._on_arrivals, [(True, source, mad[:HEADER_BYTES])])
+            loop.call_later(timeout_ms / 1000, self._on_arrivals, [(True, source, [mad[:HEADER_BYTES]])])
             return
         answer = bytearray(mad)
         answer[3] = RESPONSE | (GET if mad[3] <= 2 else mad[3])
         if mad[1] == 0x01 and mad[16:18] == NODE_DESCRIPTION:
             answer[64:128] = f"simulated node {to.lid}".encode().ljust(64, b"\0")
-        loop.call_soon(self._on_arrivals, [(False, source, bytes(answer))])
+        loop.call_soon(self._on_arrivals, [(False, source, [bytes(answer)])])
 
     async def flood(self, mgmt_class: int, count: int, source_lid: int) -> None:
         for start in range(0, count, BATCH_MADS):
@@ -164,5 +163,7 @@ class SimulatedMadPort(MadPort):
                 return  # With no agent to take them, the kernel drops them too.
             for version in versions:
                 head, tail = bytes([1, mgmt_class, version, TRAP, 0, 0, 0, 0]), bytes(MAD_BYTES - 16)
-                self._on_arrivals([(False, (source_lid, b""), head + number.to_bytes(8) + tail) for number in numbers])
+                self._on_arrivals(
+                    [(False, (source_lid, b""), [head + number.to_bytes(8) + tail for number in numbers])]
+                )
             await asyncio.sleep(0)

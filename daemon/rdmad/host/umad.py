@@ -1,12 +1,17 @@
 """libibumad. Every call here can block. `issm` is never opened: that would announce a subnet manager on the port."""
 
+import contextlib
 import errno
 import functools
+import itertools
 import os
+import stat
 import struct
 from typing import Any, NamedTuple
 
 import cffi
+
+from rdmad.protocol.mads import MAD_BYTES
 
 DECLARATIONS = """
 struct umad_port {
@@ -24,7 +29,7 @@ int umad_send(int, int, void *, int, int, int);
 int umad_recv(int, void *, int *, int);
 """
 
-MAD_BYTES = 256
+BATCH_MADS = 1024  # IOV_MAX
 GSI_QKEY = 0x8001_0000
 HOP_LIMIT = 64
 
@@ -42,7 +47,8 @@ class Address(NamedTuple):
     to_subnet_management: bool
 
 
-Arrival = tuple[bool, tuple[int, bytes], bytes]  # timed out, (LID, GID), the MAD
+# Timed out, (LID, GID), and the MADs that came in a row with the same class, version and method.
+Arrival = tuple[bool, tuple[int, bytes], list[bytes]]
 
 
 @functools.cache
@@ -79,11 +85,14 @@ class UmadFile:
             raise _failure(self._descriptor)
         self._header_bytes = self._umad.umad_size()
         self._length = self._ffi.new("int *")
-        self._grow(MAD_BYTES)
-
-    def _grow(self, mad_bytes: int) -> None:
-        self._room = mad_bytes
-        self._buffer = self._ffi.new("char[]", self._header_bytes + mad_bytes)
+        self._slot_bytes = size = self._header_bytes + MAD_BYTES
+        self._batch = memoryview(bytearray(BATCH_MADS * size))
+        self._slots = [self._batch[at : at + size] for at in range(0, len(self._batch), size)]
+        self._kind = struct.Struct(f"{_SENDER.format}{self._header_bytes - _SENDER.size}xx3s{MAD_BYTES - 4}x")
+        self._mad = struct.Struct(f"{self._header_bytes}x{MAD_BYTES}s")
+        self._is_kernels = False  # Under ibsim the descriptor is made up, and only libibumad can read it.
+        with contextlib.suppress(OSError):
+            self._is_kernels = stat.S_ISCHR(os.fstat(self._descriptor).st_mode)
 
     def register(self, mgmt_class: int, class_version: int, method: int | None, *, rmpp: bool) -> int:
         """With no method, the agent gets only the answers to its own requests."""
@@ -110,27 +119,46 @@ class UmadFile:
         if result < 0:
             raise _failure(result)
 
-    def receive(self, most: int, wait_ms: int) -> list[Arrival]:
-        """Waits for the first, and takes what else is there. Raises OSError once the device is gone."""
-        arrivals: list[Arrival] = []
-        receive, length, start = self._umad.umad_recv, self._length, self._header_bytes
-        view = self._ffi.buffer(self._buffer)
-        while len(arrivals) < most:
-            length[0] = self._room  # It is overwritten on errors too.
-            result = receive(self._descriptor, self._buffer, length, 0 if arrivals else wait_ms)
-            if result >= 0:
-                status, lid, has_gid, gid = _SENDER.unpack_from(view)
-                arrivals.append((status != 0, (lid, gid if has_gid else b""), view[start : start + length[0]]))
-            elif result == -errno.ENOSPC:
-                # A long (RMPP) message stays at the head of the kernel's queue until it fits.
-                self._grow(length[0])
-                view = self._ffi.buffer(self._buffer)
-            elif arrivals or -result in (errno.EAGAIN, errno.ETIMEDOUT) or self._ffi.errno == errno.EINTR:
-                break
-            else:
-                raise _failure(result)
-        if self._room > MAD_BYTES:
-            self._grow(MAD_BYTES)
+    def receive(self, wait_ms: int) -> list[Arrival]:
+        """Waits for the first, and takes a batch of what else is there. Raises OSError once the device is gone."""
+        first = self._receive_one(wait_ms)
+        return [first, *(self._receive_batch() if self._is_kernels else ())] if first else []
+
+    def _arrival(self, packet: memoryview) -> Arrival:
+        status, lid, has_gid, gid = _SENDER.unpack_from(packet)
+        return status != 0, (lid, gid if has_gid else b""), [bytes(packet[self._header_bytes :])]
+
+    def _receive_one(self, wait_ms: int) -> Arrival | None:
+        packet, length = self._slots[0], self._length
+        length[0] = MAD_BYTES
+        result = self._umad.umad_recv(self._descriptor, self._ffi.from_buffer(packet), length, wait_ms)
+        if result == -errno.ENOSPC:
+            # A long (RMPP) message stays at the head of the kernel's queue until it fits.
+            packet = memoryview(bytearray(self._header_bytes + length[0]))
+            result = self._umad.umad_recv(self._descriptor, self._ffi.from_buffer(packet), length, 0)
+        if result >= 0:
+            return self._arrival(packet[: self._header_bytes + length[0]])
+        if -result in (errno.EAGAIN, errno.ETIMEDOUT) or self._ffi.errno == errno.EINTR:
+            return None
+        raise _failure(result)
+
+    def _receive_batch(self) -> list[Arrival]:
+        """One system call, since after each the thread must win the GIL back from a loop that may be busy.
+
+        The kernel reads one MAD into each slot. It stops after a short one, and before a long one.
+        """
+        try:
+            end = os.readv(self._descriptor, self._slots)
+        except OSError:
+            return []  # There is no more, or `_receive_one` will meet the same.
+        full = self._batch[: end - end % self._slot_bytes]
+        mads = itertools.chain.from_iterable(self._mad.iter_unpack(full))
+        arrivals = [
+            (status != 0, (lid, gid if has_gid else b""), list(itertools.islice(mads, len(list(run)))))
+            for (status, lid, has_gid, gid, _), run in itertools.groupby(self._kind.iter_unpack(full))
+        ]
+        if len(full) < end:
+            arrivals.append(self._arrival(self._batch[len(full) : end]))
         return arrivals
 
     def close(self) -> None:

@@ -103,15 +103,9 @@ def _region_refusal(device: DeviceAccount, more: int) -> Refusal | None:
 
 
 class Ledger:
-    def __init__(
-        self,
-        queue_limit_bytes: int,
-        pool_limit_bytes: int,
-        new_slab_id: Callable[[], str],
-        on_release: Callable[[HolderAccount, Slab], None],
-    ) -> None:
-        self.queues = Budget("the queue memory budget", Reason.QUEUE_BUDGET, queue_limit_bytes)
-        self.slabs = Budget("the pool", Reason.POOL_BUDGET, pool_limit_bytes)
+    def __init__(self, new_slab_id: Callable[[], str], on_release: Callable[[HolderAccount, Slab], None]) -> None:
+        self.queues = Budget("the queue memory budget", Reason.QUEUE_BUDGET, 0)
+        self.slabs = Budget("the pool", Reason.POOL_BUDGET, 0)
         self.block_bytes = 0
         self.registrations = 0
         self.slabs_made = 0

@@ -98,6 +98,33 @@ class MadQueue:
             return
         self._append(source, _ENTRY.pack(self.received + self.timeouts, False, *source) + mad)
 
+    def offer_all(self, source: Source, mads: list[bytes]) -> None:
+        """The same as offering each in turn, but much quicker for a flood that fits, or that is dropped whole."""
+        self.offer(source, mads[0])
+        rest, lane, tally = mads[1:], self._lanes.get(source), self.sources.get(source)
+        if not (rest and lane and tally and self._take_at_once(lane, tally, rest)):
+            for mad in rest:
+                self.offer(source, mad)
+
+    def _take_at_once(self, lane: _Lane, tally: list[int], mads: list[bytes]) -> bool:
+        count, host, overhead_bytes = len(mads), self._host, _ENTRY.size + ENTRY_OVERHEAD_BYTES
+        free_messages = count if self.max_messages is None else self.max_messages - self.unsolicited
+        free_bytes = self.max_bytes - self.unsolicited_bytes
+        size_bytes = sum(map(len, mads)) + count * overhead_bytes
+        if count <= free_messages and size_bytes <= min(free_bytes, host.limit_bytes - host.used_bytes):
+            pack, (lid, gid), first = _ENTRY.pack, lane.source, self.received + self.timeouts + 1
+            lane.entries.extend([pack(number, False, lid, gid) + mad for number, mad in enumerate(mads, first)])
+            self._count(lane, count, size_bytes)
+            self._note_growth(lane)
+        elif lane is self._widest and (not free_messages or min(map(len, mads)) + overhead_bytes > free_bytes):
+            self.dropped += count
+            tally[1] += count
+        else:
+            return False
+        self.received += count
+        tally[0] += count
+        return True
+
     def deliver(self, message: Message) -> None:
         """The answer to the subscriber's own request, or word that none came. It is always queued."""
         self.timeouts += message.timed_out
@@ -163,25 +190,18 @@ class MadQueue:
             self.unsolicited_bytes += size_bytes
 
     def _append(self, source: Source, entry: bytes) -> None:
-        # Every arrival comes through here, so it keeps the counts itself instead of calling _count.
-        size_bytes = len(entry) + ENTRY_OVERHEAD_BYTES
-        lane = self._lanes.get(source)
-        if lane:
-            lane.size_bytes += size_bytes
-        else:
-            lane = self._lanes[source] = _Lane(source)
+        lane, lane_bytes = self._lanes.get(source), 0
+        if not lane:
+            lane, lane_bytes = _Lane(source), LANE_BYTES
+            self._lanes[source] = lane
             heapq.heappush(self._heads, (entry, source))
-            lane.size_bytes = size_bytes = size_bytes + LANE_BYTES
         lane.entries.append(entry)
-        self._host.used_bytes += size_bytes
-        if source is _OWN:
-            self.own += 1
-            self.own_bytes += size_bytes
-        else:
-            self.unsolicited += 1
-            self.unsolicited_bytes += size_bytes
-            if lane is not self._widest and (not self._widest or lane.size_bytes > self._widest.size_bytes):
-                self._widest = lane
+        self._count(lane, 1, len(entry) + ENTRY_OVERHEAD_BYTES, lane_bytes)
+        self._note_growth(lane)
+
+    def _note_growth(self, lane: _Lane) -> None:
+        if lane.source is not _OWN and (not self._widest or lane.size_bytes > self._widest.size_bytes):
+            self._widest = lane
         if self.unsolicited + self.own > self.high_water:
             self.high_water = self.unsolicited + self.own
         if self.unsolicited_bytes + self.own_bytes > self.high_water_bytes:

@@ -12,7 +12,7 @@ from rdmad.devices.mad_ports import Claim, MadPort, OnArrivals
 from rdmad.host.umad import Address, Arrival
 from rdmad.policy.mad_queue import MadQueue, Message
 from rdmad.protocol.errors import Unavailable
-from rdmad.protocol.mads import HEADER_BYTES, RESPONSE, TRAP_REPRESS, is_response
+from rdmad.protocol.mads import HEADER_BYTES, is_response
 
 # Unread answers and timeouts count too, and that is what bounds the part of a queue that is never dropped.
 MAX_OUTSTANDING = 1024
@@ -167,15 +167,16 @@ class Exchange:
 
     def _on_arrivals(self, arrivals: list[Arrival]) -> None:
         touched: dict[bytes, list[Subscriber]] = {}
-        for timed_out, source, mad in arrivals:
-            if len(mad) < HEADER_BYTES:
+        for timed_out, source, mads in arrivals:
+            if len(mads[0]) < HEADER_BYTES:
                 continue
-            if timed_out or mad[3] & RESPONSE or mad[3] == TRAP_REPRESS:
-                self._finish(mad[12:16], None if timed_out else Message(False, *source, mad))
-            elif listeners := self._listeners.get(key := mad[1:4]):
+            if timed_out or is_response(mads[0]):
+                for mad in mads:
+                    self._finish(mad[12:16], None if timed_out else Message(False, *source, mad))
+            elif listeners := self._listeners.get(key := mads[0][1:4]):
                 touched[key] = listeners
                 for subscriber in listeners:
-                    subscriber.queue.offer(source, mad)
+                    subscriber.queue.offer_all(source, mads)
         for listeners in touched.values():
             for subscriber in listeners:
                 subscriber.arrived.set()

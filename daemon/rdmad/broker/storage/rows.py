@@ -19,9 +19,8 @@ StoredHolder = tuple[str, int | None, int | None, int | None]  # name, pid, uid,
 # fallback, will_confirm
 StoredWants = tuple[str | None, Pair, Pair, int, int, bool, BlockSize, int, int, int, int, bool, bool]
 StoredGid = tuple[int, str, GidType, str | None]  # index, address, type, netdev
-StoredSeat = tuple[
-    str, int, StoredGid, int, Pair, int, int
-]  # device id, port, GID, other ports, rung, inline, queue bytes
+# device id, port, GID, other ports, rung, inline, queue bytes
+StoredSeat = tuple[str, int, StoredGid, int, Pair, int, int]
 StoredRun = tuple[str, int, int, list[str]]  # slab, first block, blocks, ids of the devices that it is registered on
 StoredStep = tuple[str, int, Pair, Reason]  # device, port, rung, reason
 
@@ -54,8 +53,7 @@ def encode(record: Record, now: float, lease_end: float | None) -> bytes:
     holder, seat, price, route = record.holder, record.seat, record.holding.price, record.hints.route
     stored_seat = None
     if seat and price:
-        rung = seat.rung[:]
-        gid = seat.gid.as_tuple
+        gid, rung = seat.gid.as_tuple, seat.rung[:]
         stored_seat = (seat.post.device.id, seat.port, gid, seat.other_ports, rung, seat.inline, price.queue_bytes)
     runs = []
     for slab, first, count in record.holding.runs:
@@ -80,7 +78,10 @@ def encode(record: Record, now: float, lease_end: float | None) -> bytes:
 
 
 def check_all(texts: Iterable[bytes]) -> None:
-    """Raises ValueError unless every row can be restored. SQLite's own check sees no damage inside a value."""
+    """Raises ValueError unless every row can be restored. SQLite's own check sees no damage inside a value.
+
+    The parsed rows are not kept: all at once they would take more memory than the books do.
+    """
     taken: dict[tuple[str, int], int] = {}
     addresses: set[str] = set()
     for text in texts:
