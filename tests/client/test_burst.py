@@ -34,7 +34,7 @@ def clock(monkeypatch):
 async def test_a_burst_shares_writes_and_ends_with_the_turn(clock):
     wire = Wire()
     for _ in range(1000):
-        await wire.channel.send(bytes(1000))
+        wire.channel.send(bytes(1000))
         assert wire.unsent_bytes < burst.MAX_HELD_BYTES
     assert wire.writes < 50
     await asyncio.sleep(0)
@@ -45,7 +45,7 @@ async def test_a_few_messages_in_each_turn_never_wait(clock):
     wire = Wire()
     for count in [*range(burst.MESSAGES_BEFORE_BURST + 1)] * 5:
         for _ in range(count):
-            await wire.channel.send(b"now")
+            wire.channel.send(b"now")
             assert not wire.unsent_bytes
         await asyncio.sleep(0)
 
@@ -54,5 +54,5 @@ async def test_a_slow_sender_that_never_yields_is_in_no_burst(clock):
     wire = Wire()
     for _ in range(200):
         clock.now += 2 * burst.MAX_HELD_SECONDS
-        await wire.channel.send(b"now")
+        wire.channel.send(b"now")
         assert not wire.unsent_bytes

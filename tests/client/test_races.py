@@ -103,7 +103,7 @@ async def test_credit_that_rode_on_a_lost_probe_is_given_again(start_daemon, mon
         await until(lambda: near.transport == far.transport == "tcp")
         for _ in range(8):
             await far.send(message)
-        await until(lambda: len(near._channel._messages) == 8)
+        await until(lambda: len(near._channel.messages) == 8)
         for _ in range(8):
             await near.recv()
             await until(lambda: near._channel.reported_consumed == near._channel.consumed)

@@ -123,7 +123,7 @@ async def _outcome_of(chunks):
         for chunk in chunks:
             if not tcp.transport.is_closing():
                 tcp.data_received(chunk)
-        outcome = list(channel._messages), channel.peer_closed, channel.is_over
+        outcome = list(channel.messages), channel.peer_closed, channel.is_over
         await _hear(connection, b"")
     assert all(len(message) <= MAX_MESSAGE_BYTES for message in outcome[0])
     return outcome

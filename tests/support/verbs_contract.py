@@ -28,10 +28,10 @@ class End:
         self.cq = keep(context.create_cq(4096, self.channel))
         self.qp = keep(context.create_qp(self.cq, Caps(DEPTH, DEPTH, inline=32)))
         self.local = (self.region.address, self.region.lkey)
-        self.blocks = [(self.region.address + at * BLOCK, self.region.lkey) for at in range(2 * DEPTH)]
+        blocks, lkey = range(self.region.address, self.region.address + len(self.memory), BLOCK), self.region.lkey
         self.qp.prepare(1)
-        self.qp.build_send_ring(self.blocks[:DEPTH], BLOCK)
-        self.qp.build_receive_ring(self.blocks[DEPTH:], BLOCK)
+        self.qp.build_send_ring([(blocks[:3], lkey), (blocks[3:DEPTH], lkey)], BLOCK)
+        self.qp.build_receive_ring([(blocks[DEPTH:-1], lkey), (blocks[-1:], lkey)], BLOCK)
         self.seen = []
 
     def received(self, slot, length):
@@ -126,7 +126,9 @@ class VerbsContract:
 
     def test_a_wrong_local_key_fails_and_delivers_nothing(self, wire, wrong_local_key_statuses):
         wire.b.qp.post_receives(0, 1)
-        wire.a.qp.build_send_ring([(wire.a.region.address, wire.a.region.lkey ^ 1)], BLOCK)
+        wire.a.qp.build_send_ring(
+            [(range(wire.a.region.address, wire.a.region.address + 1), wire.a.region.lkey ^ 1)], BLOCK
+        )
         wire.a.qp.post_sends(0, 1, BLOCK, 1, inline=False)
         assert wire.status(wire.a) in wrong_local_key_statuses
         wire.b.qp.fail()

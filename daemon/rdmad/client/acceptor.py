@@ -47,7 +47,7 @@ class Acceptor(Negotiator):
         if proposal.gid is None:
             await self._peer_endpoint()  # Heard first: our offer would hold one of the device's setup slots meanwhile.
         # A GPU host's rails may not reach each other, so the port that routes to the peer's GID comes first.
-        peer = str(proposal.gid) if proposal.gid and proposal.routed else self.peer[0]
+        peer = proposal.gid if proposal.gid and proposal.routed else self.peer[0]
         link = await self._obtain(peer, proposal.try_another_port, lambda offer: proposal.gid is not None)
         if not link:
             self._say_offer(None)

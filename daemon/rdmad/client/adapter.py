@@ -1,6 +1,6 @@
 """What a process has open under one daemon, for all of its event loops: devices, and slabs registered on them."""
 
-import asyncio
+import contextlib
 import dataclasses
 import errno
 import logging
@@ -12,6 +12,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from rdmad.protocol.devices import Device
+from rdmad.protocol.wakeup import Wakeup
 from rdmad.verbs.interface import Access, Context, Region
 from rdmad.verbs.profiles import profile_of
 
@@ -32,6 +33,11 @@ def close_quietly(*objects: Closeable | None) -> None:
                 each.close()
         except OSError as error:
             log.debug("destroying a %s failed: %s", type(each).__name__, error)
+
+
+def _wake_from_thread(wakeup: Wakeup, done: object) -> None:
+    with contextlib.suppress(RuntimeError):  # The loop has closed.
+        wakeup.get_loop().call_soon_threadsafe(wakeup.wake_now)
 
 
 def _open(device: Device) -> Context:
@@ -75,7 +81,11 @@ class Adapter:
     async def run(self, job: Callable[[], ResultT]) -> ResultT:
         """The job runs even if the caller is cancelled, and a job submitted later runs after it."""
         done = self.submit(job)
-        return done.result() if done.done() else await asyncio.shield(asyncio.wrap_future(done))
+        if not done.done():
+            wakeup = Wakeup()
+            done.add_done_callback(partial(_wake_from_thread, wakeup))
+            await wakeup
+        return done.result()
 
     # The rest is for jobs.
 
@@ -134,9 +144,8 @@ class Holdings:
         self.slabs: dict[str, Slab] = {}
         self.adapters: dict[str, Adapter] = {}
         self.sessions: set[object] = set()
-        self.booked: set[tuple[str, str]] = (
-            set()
-        )  # What the daemon may have in its books: (the call that frees it, id).
+        # What the daemon may have in its books: the call that frees it, and its id.
+        self.booked: set[tuple[str, str]] = set()
         self.lock = threading.Lock()
 
     def adapter_for(self, device: Device, user: object) -> Adapter:

@@ -6,7 +6,7 @@ acknowledged byte and the receiver drops what it has, so changing paths needs no
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from rdmad.client.burst import Burst
@@ -52,7 +52,7 @@ class Channel:
         self.peer_closed = False
         self._tcp = tcp
         self._on_change = on_change
-        self._messages: deque[bytes] = deque()
+        self.messages: deque[bytes] = deque()
         self._unread_cost = 0
         self._spent = 0
         self._peer_consumed = 0
@@ -60,7 +60,7 @@ class Channel:
         self._limits: dict[int, int] = {Record.MESSAGE: max_message_bytes, Record.END: 0}
         self._handlers: dict[int, RecordHandler] = {}
         self._splitter = Splitter(self._limits, self._on_record)
-        self._readable = Signal()
+        self.readable = Signal()  # The path notifies it, once it has handed over all that it has.
         self._credited = Signal()
         self._send_turn = asyncio.Lock()
         self._senders_waiting = 0
@@ -86,26 +86,22 @@ class Channel:
         elif self.end_from is not None and self.outbox.acknowledged >= self.end_from:
             self.use(self._tcp)  # Only END is left, and that is no data.
 
-    def put(self, kind: int, body: bytes) -> None:
+    def put(self, kind: Record, body: bytes) -> None:
+        """For the records that need no credit."""
         if self.is_over or self.end_from is not None:
             return
-        outbox = self.outbox
-        if (
-            kind != _MESSAGE
-            and outbox.end - outbox.acknowledged > self.max_message_bytes + MAX_UNACKNOWLEDGED_EXTRA_BYTES
-        ):
+        if self.outbox.end - self.outbox.acknowledged > self.max_message_bytes + MAX_UNACKNOWLEDGED_EXTRA_BYTES:
             self.lose("the peer has stopped acknowledging")
             return
+        self._queue(kind, body)
+        self._flush()
+
+    def _queue(self, kind: int, body: bytes) -> None:
         if len(body) < JOIN_BELOW_BYTES:
-            outbox.put(PREFIX.pack(kind, len(body)) + body)
+            self.outbox.put(PREFIX.pack(kind, len(body)) + body)
         else:
-            outbox.put(PREFIX.pack(kind, len(body)))
-            outbox.put(body)
-        # Only on TCP, where each write is a system call. An adapter takes a post without one.
-        if self.path is self._tcp and kind == _MESSAGE and self._burst.holds(outbox.end - outbox.cursor):
-            return
-        if self.path:
-            self.path.pump()
+            self.outbox.put(PREFIX.pack(kind, len(body)))
+            self.outbox.put(body)
 
     def lost(self, why: str) -> ConnectionLost:
         self.has_raised = self.error is not None
@@ -117,17 +113,22 @@ class Channel:
                 self.error or ("the peer has closed the connection" if self.peer_closed else "the connection is closed")
             )
 
-    async def send(self, message: bytes | memoryview) -> None:
-        """A message enters the stream whole, with no await in between, so a cancelled send delivers none of it."""
-        if self._senders_waiting or self._spent - self._peer_consumed >= self._peer_window:
-            await self._wait_for_credit()
-            self._burst.resume()
-        self.require_open()
-        self._spent += len(message) + MESSAGE_COST_BYTES
-        self.messages_end = self.outbox.end + PREFIX.size + len(message)
-        self.put(_MESSAGE, bytes(message))
+    def has_credit(self) -> bool:
+        return not self._senders_waiting and self._spent - self._peer_consumed < self._peer_window
 
-    async def _wait_for_credit(self) -> None:
+    def send(self, message: bytes) -> None:
+        """With credit. A message enters the stream whole, so a cancelled send delivers none of it."""
+        if self.is_over or self.end_from is not None:
+            self.require_open()
+        outbox, path = self.outbox, self.path
+        self._spent += len(message) + MESSAGE_COST_BYTES
+        self._queue(_MESSAGE, message)
+        self.messages_end = outbox.end
+        # Only on TCP is each write a system call. An adapter takes a post without one.
+        if path and not (path is self._tcp and self._burst.holds(outbox.end - outbox.cursor)):
+            path.pump()
+
+    async def wait_for_credit(self) -> None:
         self._senders_waiting += 1
         try:
             async with self._send_turn:
@@ -136,18 +137,18 @@ class Channel:
                     await self._credited.wait()
         finally:
             self._senders_waiting -= 1
+        self._burst.resume()
 
-    async def peek(self) -> bytes:
-        while not self._messages:
-            if self.error:
-                raise self.lost(self.error)
-            if self.is_over:
-                raise EOFError("the peer has closed the connection" if self.peer_closed else "the connection is closed")
-            await self._readable.wait()
-        return self._messages[0]
+    def wait_for_message(self) -> Awaitable[None]:
+        """Raises if none can come. Another reader may have taken it by the time that the wait ends."""
+        if self.error:
+            raise self.lost(self.error)
+        if self.is_over:
+            raise EOFError("the peer has closed the connection" if self.peer_closed else "the connection is closed")
+        return self.readable.wait()
 
     def pop(self) -> bytes:
-        message = self._messages.popleft()
+        message = self.messages.popleft()
         cost = len(message) + MESSAGE_COST_BYTES
         self._unread_cost -= cost
         self.consumed += cost
@@ -196,8 +197,7 @@ class Channel:
             if self._unread_cost >= WINDOW_BYTES:
                 raise Violation("it sent a message without credit")
             self._unread_cost += len(body) + MESSAGE_COST_BYTES
-            self._messages.append(bytes(body))
-            self._readable.notify()
+            self.messages.append(bytes(body))
         elif kind == Record.END:
             self.peer_closed = True
             self._tcp.report()  # Not by RDMA: the QP is about to be destroyed.
@@ -219,6 +219,6 @@ class Channel:
         if not self.is_over:
             self.is_over, self.error, self.path = True, error, None
             self.outbox.clear()
-            self._readable.notify()
+            self.readable.notify()
             self._credited.notify()
             self._on_change()

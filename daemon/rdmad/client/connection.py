@@ -51,25 +51,32 @@ class Connection:
 
     async def send(self, message: Buffer) -> None:
         """Sends one message. It waits while the peer has too much unread; the buffer is free once it returns."""
+        channel = self._channel
         data = message if type(message) is bytes else flat_bytes(message)
-        if len(data) > self._channel.max_message_bytes:
+        if len(data) > channel.max_message_bytes:
             raise MessageTooLarge(
                 f"the message has {len(data)} bytes, and max_message_bytes is {self.max_message_bytes}"
             )
-        await self._channel.send(data)
+        if not channel.has_credit():
+            await channel.wait_for_credit()
+        channel.send(data if type(data) is bytes else bytes(data))
 
     async def recv(self) -> bytes:
         """The next message. Raises EOFError after the peer's clean close, and ConnectionLost after any other end."""
-        await self._channel.peek()
-        return self._channel.pop()
+        channel = self._channel
+        while not channel.messages:
+            await channel.wait_for_message()
+        return channel.pop()
 
     async def recv_into(self, buffer: Buffer) -> int:
         """Returns the message's length. If the buffer is too small, the message stays for the next call."""
-        view = flat_bytes(buffer, writable=True)
-        length = len(await self._channel.peek())
+        channel, view = self._channel, flat_bytes(buffer, writable=True)
+        while not channel.messages:
+            await channel.wait_for_message()
+        length = len(channel.messages[0])
         if length > len(view):
             raise MessageTooLarge(f"the next message has {length} bytes, and the buffer only {len(view)}")
-        view[:length] = self._channel.pop()
+        view[:length] = channel.pop()
         return length
 
     def __aiter__(self) -> Self:

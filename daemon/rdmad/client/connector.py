@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from ipaddress import IPv6Address
 
 from rdmad.client import wire
 from rdmad.client.negotiation import ANNOUNCED_REASONS, Negotiator
@@ -57,7 +56,7 @@ class Connector(Negotiator):
         def propose(offer: Grant | None) -> bool:
             nonlocal proposed
             proposed = True
-            gid, routed = (IPv6Address(offer.gid), not offer.lid) if offer else (None, False)
+            gid, routed = (offer.gid, not offer.lid) if offer else (None, False)
             self.tcp.say(wire.Propose(epoch=self._epoch, gid=gid, routed=routed, try_another_port=peer_varies))
             return True
 

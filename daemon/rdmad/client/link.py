@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 from collections.abc import Callable
-from ipaddress import IPv6Address
 
 from rdmad.client import wire
 from rdmad.client.channel import Channel
@@ -14,7 +13,7 @@ from rdmad.client.wire import SEGMENT, Violation
 from rdmad.policy.credits import credits_for
 from rdmad.protocol.connections import Grant
 from rdmad.protocol.reasons import Reason, Refusal
-from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, Path, Status
+from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, Completion, Path, Status
 
 MAX_READS_IN_FLIGHT = 16
 MAX_POST_BYTES = 1 << 20
@@ -22,6 +21,7 @@ MAX_POST_BYTES = 1 << 20
 MIN_DEPTH_FOR_REPORTS = 8
 
 _HEADER_BYTES = SEGMENT.size
+_pack_header, _unpack_header = SEGMENT.pack_into, SEGMENT.unpack_from
 _STATUS_NAMES = {int(status): status.name for status in Status}
 
 
@@ -41,10 +41,11 @@ class Link:
         self.posted = self.retired = self.signalled = 0
         self.receives_posted = self.receives_reported = queues.caps.recv_wr
         self.one_sided = OneSided(self)
-        self._segments_sent = 0
+        self._segments_sent = self._segments_taken = 0
         self._peer_receives_posted = 0
         self._signal_every = max(1, self.slots // 4)
         self._report_every = max(1, queues.caps.recv_wr // 4)
+        self._repost_every = max(1, queues.caps.recv_wr // 16)
         self._psn = secrets.randbits(24)
         self._loop = asyncio.get_running_loop()
         station.links.add(self)
@@ -54,7 +55,7 @@ class Link:
         return wire.Endpoint.model_validate(
             {
                 "simulated": grant.simulated,
-                "gid": IPv6Address(grant.gid),
+                "gid": grant.gid,
                 "lid": grant.lid,
                 "mtu": grant.mtu,
                 "qp": self.queues.qp.number,
@@ -74,6 +75,7 @@ class Link:
             return
         self._channel = channel
         self._segment_bytes = min(grant.block_size, peer.block_size)
+        self._payload_bytes = self._segment_bytes - _HEADER_BYTES
         self._peer_receives_posted = self._peer_depth = peer.recv_wr
         self._inline_bytes = min(queues.caps.inline, queues.qp.caps.inline)
         self.can_read = min(peer.reads, queues.max_reads) > 0
@@ -87,12 +89,12 @@ class Link:
             remote_qp=peer.qp,
             remote_psn=peer.psn,
             remote_lid=peer.lid,
-            remote_gid=peer.gid.packed,
+            remote_gid=wire.packed_gid(peer.gid),
         )
 
         def job() -> None:
             queues.qp.connect(path)
-            queues.qp.build_send_ring(queues.send_blocks, self._segment_bytes)
+            queues.qp.build_send_ring(queues.sends.spans, self._segment_bytes)
 
         try:
             await self.station.adapter.run(job)
@@ -111,18 +113,22 @@ class Link:
     @property
     def is_proven(self) -> bool:
         """The peer's adapter has acknowledged a segment, and one of the peer's has arrived."""
-        return self.retired > 0 and self.receives_posted > self.queues.caps.recv_wr and not self.failure
+        return self.retired > 0 and self._segments_taken > 0 and not self.failure
 
     def pump(self) -> None:
-        outbox = self._channel.outbox
-        while outbox.cursor < outbox.end and not self.failure:
-            room = min(self._peer_receives_posted - self._segments_sent, self.slots - self.posted + self.retired)
-            if room <= 0:
+        outbox, payload_bytes = self._channel.outbox, self._payload_bytes
+        while (offset := outbox.cursor) < outbox.end and not self.failure:
+            credits, free_slots = (
+                self._peer_receives_posted - self._segments_sent,
+                self.slots - self.posted + self.retired,
+            )
+            if credits <= 0 or free_slots <= 0:
                 return
-            offset = outbox.cursor
-            payload_bytes = self._segment_bytes - _HEADER_BYTES
-            parts = outbox.take(min(room, MAX_POST_BYTES // payload_bytes + 1) * payload_bytes)
-            self._post(offset, parts[0] if len(parts) == 1 else b"".join(parts))
+            data = outbox.take_only(payload_bytes)
+            if data is None:
+                parts = outbox.take(min(credits, free_slots, MAX_POST_BYTES // payload_bytes + 1) * payload_bytes)
+                data = parts[0] if len(parts) == 1 else b"".join(parts)
+            self._post(offset, data)
 
     def report(self) -> bool:
         if (
@@ -135,33 +141,33 @@ class Link:
         return True
 
     def _post(self, offset: int, data: bytes | memoryview) -> None:
-        channel, views = self._channel, self.queues.send_views
+        channel, blocks, payload_bytes = self._channel, self.queues.sends, self._payload_bytes
+        memories, starts = blocks.memories, blocks.offsets
         received = channel.reported_received = channel.received
         consumed = channel.reported_consumed = channel.consumed
         receives = self.receives_reported = self.receives_posted
-        first = slot = self._segments_sent % len(views)
-        segment_bytes = self._segment_bytes
-        payload_bytes = segment_bytes - _HEADER_BYTES
-        full_blocks = max(0, len(data) - 1) // payload_bytes
-        if full_blocks:
-            data, pack = memoryview(data), SEGMENT.pack_into
-            for start in range(0, full_blocks * payload_bytes, payload_bytes):
-                view = views[slot]
-                pack(view, 0, offset + start, received, consumed, receives)
-                view[_HEADER_BYTES:segment_bytes] = data[start : start + payload_bytes]
-                slot = (slot + 1) % len(views)
-            offset += full_blocks * payload_bytes
-            data = data[full_blocks * payload_bytes :]
-        last_length = _HEADER_BYTES + len(data)
-        SEGMENT.pack_into(views[slot], 0, offset, received, consumed, receives)
-        views[slot][_HEADER_BYTES:last_length] = data
-        self._segments_sent += full_blocks + 1
-        self.posted += full_blocks + 1
+        first = slot = self._segments_sent % len(starts)
+        count = 1
+        if len(data) > payload_bytes:
+            data = memoryview(data)
+            for at in range(0, len(data) - payload_bytes, payload_bytes):
+                memory, start = memories[slot], starts[slot]
+                _pack_header(memory, start, offset + at, received, consumed, receives)
+                memory[start + _HEADER_BYTES : start + self._segment_bytes] = data[at : at + payload_bytes]
+                slot = (slot + 1) % len(starts)
+                count += 1
+            offset += (count - 1) * payload_bytes
+            data = data[(count - 1) * payload_bytes :]
+        memory, start, last_length = memories[slot], starts[slot], _HEADER_BYTES + len(data)
+        _pack_header(memory, start, offset, received, consumed, receives)
+        memory[start + _HEADER_BYTES : start + last_length] = data
+        self._segments_sent += count
+        self.posted += count
         wr_id = None
         if self.posted - self.signalled >= self._signal_every or not self.signalled:
             wr_id = self.signalled = self.posted
         try:
-            self.queues.qp.post_sends(first, full_blocks + 1, last_length, wr_id, last_length <= self._inline_bytes)
+            self.queues.qp.post_sends(first, count, last_length, wr_id, last_length <= self._inline_bytes)
         except OSError as error:
             self.fail(Refusal(Reason.PATH_FAILED, f"posting a send failed: {error.strerror}"))
 
@@ -172,16 +178,31 @@ class Link:
             self._peer_receives_posted = posted
 
     def on_completions(self) -> None:
+        """The program's reader runs first, so that its answer does not wait for the arming."""
+        try:
+            self._poll(arm=False)
+        finally:
+            self._poll(arm=True)  # Even if the reader has stopped the loop, which may be run again.
+
+    def _poll(self, *, arm: bool) -> None:
         if self.failure:
             return
         try:
-            # Armed first, so that a completion cannot slip in between the last poll and the arming.
-            self.queues.cq.arm()
-            self._take_completions()
+            if arm:
+                self.queues.cq.arm()  # Before the poll, so that no completion can slip in between the two.
+            if not (completions := self.queues.cq.poll()):
+                return
+            if arm and len(completions) == POLL_BATCH:
+                self._loop.call_soon(self.on_completions)
+            self._take_completions(completions)
         except Violation as violation:
             self._channel.lose(f"the peer broke the protocol: {violation}")
         except OSError as error:
             self.fail(Refusal(Reason.PATH_FAILED, f"the queues failed: {error.strerror}"))
+        if self._channel.messages:
+            self._channel.readable.notify_now()
+        if self._channel.path is not self and not self.failure:
+            self.on_change()
 
     def drain(self) -> None:
         """Takes all that has arrived now, where `on_completions` would leave the rest for the loop's next turn."""
@@ -190,11 +211,8 @@ class Link:
             if self.is_connected:
                 self.on_completions()
 
-    def _take_completions(self) -> None:
-        completions = self.queues.cq.poll()
-        if not completions:
-            return
-        lengths = []
+    def _take_completions(self, completions: list[Completion]) -> None:
+        channel, lengths = self._channel, []
         error = 0
         for wr_id, status, length in completions:
             if status:
@@ -212,41 +230,44 @@ class Link:
             self.one_sided.on_retired()
         if error:
             self.fail(Refusal(Reason.PATH_FAILED, f"a work request failed with {_STATUS_NAMES.get(error, error)}"))
-        if self.failure:
-            return
-        if self._channel.path is self:
+        if channel.path is self and channel.outbox.cursor < channel.outbox.end:
             self.pump()
-        else:
-            self.on_change()
-        if self.receives_posted - self.receives_reported >= self._report_every:
-            self._channel.report()
-        if len(completions) == POLL_BATCH:
-            self._loop.call_soon(self.on_completions)
+        if not self.failure:
+            self._repost()
+
+    def _repost(self) -> None:
+        depth = len(self.queues.receives.offsets)
+        count = self._segments_taken + depth - self.receives_posted
+        if count >= self._repost_every:
+            self.queues.qp.post_receives(self.receives_posted % depth, count)
+            self.receives_posted += count
+            if self.receives_posted - self.receives_reported >= self._report_every:
+                self._channel.report()
 
     def _on_receives(self, lengths: list[int]) -> None:
-        views = self.queues.receive_views
-        depth = len(views)
-        first = self.receives_posted % depth
-        if min(lengths) < _HEADER_BYTES:
-            raise Violation("it sent a segment that is too short")
-        offset, received, consumed, peer_receives = SEGMENT.unpack_from(views[(first + len(lengths) - 1) % depth])
-        if len(lengths) == 1:
-            data = bytes(views[first][_HEADER_BYTES : lengths[0]])
-        else:
-            # Data follows on from segment to segment, so the first with any gives the offset of all.
-            slots = [
-                (views[slot % depth], length) for slot, length in enumerate(lengths, first) if length > _HEADER_BYTES
-            ]
-            data = b"".join([view[_HEADER_BYTES:length] for view, length in slots])
-            offset = SEGMENT.unpack_from(slots[0][0])[0] if slots else 0
-        self.queues.qp.post_receives(first, len(lengths))
-        self.receives_posted += len(lengths)
-        self.on_receives_posted(peer_receives)
+        memories, starts = self.queues.receives.memories, self.queues.receives.offsets
+        slot = self._segments_taken % len(starts)
+        self._segments_taken += len(lengths)
+        parts: list[memoryview] = []
+        offset = 0
+        for length in lengths:
+            memory, start = memories[slot], starts[slot]
+            if length > _HEADER_BYTES:
+                if not parts:
+                    # Data follows on from segment to segment, so the first with any gives the offset of all.
+                    offset = _unpack_header(memory, start)[0]
+                parts.append(memory[start + _HEADER_BYTES : start + length])
+            elif length < _HEADER_BYTES:
+                raise Violation("it sent a segment that is too short")
+            slot = (slot + 1) % len(starts)
+        _, received, consumed, peer_receives = _unpack_header(memory, start)
+        if peer_receives > self._peer_receives_posted:
+            self.on_receives_posted(peer_receives)
         if not self._segments_sent:
             self.probe()
         self._channel.on_status(received, consumed)
-        if data:
-            self._channel.on_segment(offset, data)
+        if parts:
+            self._channel.on_segment(offset, parts[0] if len(parts) == 1 else b"".join(parts))
 
     def fail(self, why: Refusal) -> None:
         """Stops using the QP at once, and destroys it. `destroyed` is set when the device has let go."""

@@ -69,6 +69,7 @@ class Negotiator(ABC):
         self.watchers: list[Callable[[], None]] = []  # Told when the path changes, and when the connection ends.
         self.on_start: Callable[[], None] = lambda: None
         self._epoch = 0
+        self._has_news = False
         self._hello: wire.Hello | None = None
         self._offer: wire.Offer | None = None
         self._down: wire.Down | None = None
@@ -112,7 +113,7 @@ class Negotiator(ABC):
             )
         self._hello = hello
         self.channel.agree(hello.max_message_bytes, hello.window_bytes)
-        self.changed.notify()
+        self._has_news = True
 
     def _say_hello(self) -> None:
         self.tcp.say(
@@ -133,7 +134,15 @@ class Negotiator(ABC):
         elif isinstance(message, wire.Down):
             self._down = message
             self._obey_down()
-        self.changed.notify()
+        self._has_news = True
+
+    def after_frames(self) -> None:
+        """Those who wait go on once all that was read has been taken in."""
+        if self.channel.messages:
+            self.channel.readable.notify_now()
+        if self._has_news:
+            self._has_news = False
+            self.changed.notify_now()
 
     def _obey_down(self) -> None:
         if self.link and self._down and self._down.epoch == self.link.epoch:
@@ -175,9 +184,12 @@ class Negotiator(ABC):
             watcher()
 
     def _on_link_change(self) -> None:
-        self.changed.notify()
         link = self.link
-        if not link or not (why := link.failure) or self.channel.is_over:
+        if not link or not (why := link.failure):
+            self.changed.notify_now()  # It may be proven now.
+            return
+        self.changed.notify()
+        if self.channel.is_over:
             return
         # Said before any data takes the socket, so that the peer has given up its QP by the time that data arrives.
         self.tcp.say(wire.Down(epoch=link.epoch, reason=why.reason, detail=why.detail[:300]))

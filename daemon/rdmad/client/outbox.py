@@ -20,6 +20,14 @@ class Outbox:
         self._unsent.append(chunk)
         self.end += len(chunk)
 
+    def take_only(self, most_bytes: int) -> Chunk | None:
+        """All that is unsent, if that is one chunk of at most this size. It is the short way for a small message."""
+        if self.end - self.cursor > most_bytes or len(self._unsent) != 1:
+            return None
+        self.cursor = self.end
+        self._kept.append(chunk := self._unsent.pop())
+        return chunk
+
     def take(self, most_bytes: int) -> list[Chunk]:
         """The next bytes from the cursor, not joined, so that the path copies them only once."""
         unsent = self._unsent

@@ -6,7 +6,7 @@ import mmap
 from rdmad.client.adapter import Slab, close_quietly
 from rdmad.client.station import Station
 from rdmad.protocol.connections import Grant, Request
-from rdmad.verbs.interface import Access, Block, Caps, CompletionQueue, QueuePair, Region, Window
+from rdmad.verbs.interface import Access, Caps, CompletionQueue, QueuePair, Region, Span, Window
 
 
 class SetupFailed(Exception):
@@ -16,6 +16,24 @@ class SetupFailed(Exception):
         self.errno = error_number
 
 
+class Blocks:
+    """One ring's blocks. Their places are worked out here, once, so that sending and receiving look nothing up."""
+
+    __slots__ = ("memories", "offsets", "spans")
+
+    def __init__(self) -> None:
+        self.memories: list[memoryview] = []
+        self.offsets: list[int] = []
+        self.spans: list[Span] = []
+
+    def add(self, memory: memoryview, region: Region, offsets: range) -> None:
+        if offsets:
+            self.memories += [memory] * len(offsets)
+            self.offsets += offsets
+            addresses = range(region.address + offsets.start, region.address + offsets.stop, offsets.step)
+            self.spans.append((addresses, region.lkey))
+
+
 class Queues:
     cq: CompletionQueue
     qp: QueuePair
@@ -23,9 +41,7 @@ class Queues:
     def __init__(self, station: Station, grant: Grant, request: Request, slabs: dict[str, Slab]) -> None:
         self.caps = Caps(grant.send_wr or 0, grant.recv_wr or 0, grant.inline or 0, request.send_sge, request.recv_sge)
         self.windows: set[Window] = set()
-        self.send_blocks: list[Block] = []
-        self.send_views: list[memoryview] = []
-        self.receive_views: list[memoryview] = []
+        self.sends, self.receives = Blocks(), Blocks()
         self._station = station
         self._grant = grant
         self._slabs = slabs
@@ -34,8 +50,7 @@ class Queues:
         for slab in slabs.values():
             slab.users.add(self)
 
-    def _lay_out_blocks(self) -> tuple[list[Block], list[memoryview]]:
-        """Addresses are worked out here, once, so that sending and receiving look nothing up."""
+    def _lay_out_blocks(self) -> None:
         adapter, size = self._station.adapter, self._grant.block_size
         count = self.caps.send_wr + self.caps.recv_wr
         if self._grant.pooled:
@@ -45,14 +60,11 @@ class Queues:
             memory = memoryview(mmap.mmap(-1, count * size))
             self._own_region = adapter.register(memory, Access.LOCAL_WRITE)
             spans = [(memory, self._own_region, 0, count)]
-        blocks: list[Block] = []
-        views: list[memoryview] = []
         for memory, region, start, length in spans:
             offsets = range(start, start + length * size, size)
-            address, lkey = region.address, region.lkey
-            blocks += [(address + offset, lkey) for offset in offsets]
-            views += [memory[offset : offset + size] for offset in offsets]
-        return blocks[:count], views[:count]
+            for_sends = self.caps.send_wr - len(self.sends.offsets)
+            self.sends.add(memory, region, offsets[:for_sends])
+            self.receives.add(memory, region, offsets[for_sends:][: self.caps.recv_wr - len(self.receives.offsets)])
 
     def build(self) -> None:
         send_wr, recv_wr = self.caps.send_wr, self.caps.recv_wr
@@ -60,8 +72,7 @@ class Queues:
         try:
             context, channel = self._station.adapter.context(), self._station.channel()
             stage = "register"
-            blocks, views = self._lay_out_blocks()
-            self.send_blocks, self.send_views, self.receive_views = blocks[:send_wr], views[:send_wr], views[send_wr:]
+            self._lay_out_blocks()
             stage = "create_cq"
             if send_wr + recv_wr > context.limits.max_cqe:
                 raise SetupFailed(stage, errno.E2BIG)
@@ -73,7 +84,7 @@ class Queues:
             stage = "modify_qp"
             self.qp.prepare(self._grant.port or 1)
             stage = "post_recv"
-            self.qp.build_receive_ring(blocks[send_wr:], self._grant.block_size)
+            self.qp.build_receive_ring(self.receives.spans, self._grant.block_size)
             self.qp.post_receives(0, recv_wr)
             self.max_reads = context.limits.max_reads
         except OSError as error:
@@ -87,7 +98,7 @@ class Queues:
         self.windows.clear()
         self._made.clear()
         self._station.adapter.deregister(self._own_region)
-        self.send_views, self.receive_views = [], []
+        self.sends, self.receives = Blocks(), Blocks()
         for slab in self._slabs.values():
             slab.let_go(self)
         self._slabs = {}

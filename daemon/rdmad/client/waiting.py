@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from rdmad.protocol.wakeup import Wakeup
+
 _background: set[asyncio.Task[None]] = set()
 
 
@@ -30,15 +32,19 @@ class Signal:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._waiters: dict[asyncio.Future[None], None] = {}
+        self._waiters: dict[Wakeup, None] = {}
 
     def notify(self) -> None:
         for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+            waiter.wake()
+
+    def notify_now(self) -> None:
+        """For the end of a callback, since their tasks run inside this call."""
+        for waiter in tuple(self._waiters):
+            waiter.wake_now()
 
     async def wait(self) -> None:
-        waiter = self._loop.create_future()
+        waiter = Wakeup(loop=self._loop)
         self._waiters[waiter] = None
         try:
             await waiter
@@ -49,10 +55,19 @@ class Signal:
         """False if the time ran out first."""
         if holds():
             return True
+        is_late = False
+
+        def give_up() -> None:
+            nonlocal is_late
+            is_late = True
+            self.notify()
+
+        timer = None if seconds is None else self._loop.call_later(seconds, give_up)
         try:
-            async with asyncio.timeout(seconds):
-                while not holds():
-                    await self.wait()
-        except TimeoutError:
-            return bool(holds())
-        return True
+            while True:
+                await self.wait()
+                if (found := holds()) or is_late:
+                    return bool(found)
+        finally:
+            if timer:
+                timer.cancel()

@@ -1,13 +1,13 @@
 """What two peers say to each other. docs/wire-protocol.md describes it; a change needs a new version."""
 
 import io
+import socket
 import struct
 from collections.abc import Callable, Mapping
 from enum import IntEnum
-from ipaddress import IPv6Address
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter
 
 from rdmad.protocol.connections import BlockSize, Depth
 
@@ -113,6 +113,19 @@ class _Message(BaseModel):
     model_config = ConfigDict(extra="ignore", frozen=True, defer_build=True)
 
 
+def packed_gid(text: str) -> bytes:
+    return socket.inet_pton(socket.AF_INET6, text)
+
+
+def _check_gid(text: str) -> str:
+    try:
+        packed_gid(text)
+    except OSError:
+        raise ValueError("should be an IPv6 address") from None
+    return text
+
+
+GidText = Annotated[str, AfterValidator(_check_gid)]
 Epoch = Annotated[int, Field(ge=1, lt=1 << 63)]
 Word = Annotated[str, Field(pattern=r"^[a-z_]{1,32}$")]
 Sentence = Annotated[str, Field(max_length=400)]
@@ -131,7 +144,7 @@ class Endpoint(_Message):
     """A QP that is ready to be connected, with its receives posted."""
 
     simulated: bool
-    gid: IPv6Address
+    gid: GidText
     lid: int = Field(ge=0, le=0xFFFF)
     mtu: Literal[256, 512, 1024, 2048, 4096]
     qp: int = Field(ge=0, lt=1 << 48)
@@ -147,7 +160,7 @@ class Propose(_Message):
 
     type: Literal["propose"] = "propose"
     epoch: Epoch
-    gid: IPv6Address | None
+    gid: GidText | None
     routed: bool  # The GID is an IP address.
     try_another_port: bool
 

@@ -1,8 +1,19 @@
 """Connection requests, and the grants that answer them."""
 
+import contextlib
+import functools
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyAddress, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+)
 
 from rdmad.protocol.base import ById, Errno, Flag, Id, Input, Output, PageQuery
 from rdmad.protocol.reasons import Reason
@@ -11,6 +22,8 @@ SLAB_BYTES = 2 << 20
 BLOCK_SIZES = [1 << shift for shift in range(6, 22)]
 MAX_DEPTH = 1 << 24
 MAX_TTL_SECONDS = 86_400
+MAX_ADDRESS_CHARACTERS = 64
+MAX_ADDRESSES_CACHED = 4096
 
 Depth = Annotated[int, Field(strict=True, ge=1, le=MAX_DEPTH)]
 InlineBytes = Annotated[int, Field(strict=True, ge=0, le=1 << 20)]
@@ -35,13 +48,25 @@ BlockSize = Annotated[
 ]
 
 
-def _require_text(value: object) -> object:
-    if isinstance(value, int | bytes):
-        raise ValueError("should be an IP address, as text")
-    return value
+# Parsing an address takes as long as a whole grant, and the same peers come again and again.
+_parse_address = functools.lru_cache(MAX_ADDRESSES_CACHED)(ip_address)
 
 
-PeerAddress = Annotated[IPvAnyAddress, BeforeValidator(_require_text)]
+def _check_address(value: object) -> IPv4Address | IPv6Address:
+    if isinstance(value, IPv4Address | IPv6Address):
+        return value
+    with contextlib.suppress(ValueError):
+        if isinstance(value, str) and len(value) <= MAX_ADDRESS_CHARACTERS:
+            return _parse_address(value)
+    raise ValueError("should be an IP address, as text")
+
+
+PeerAddress = Annotated[
+    IPv4Address | IPv6Address,
+    PlainValidator(_check_address),
+    PlainSerializer(str),
+    WithJsonSchema({"type": "string", "format": "ipvanyaddress"}),
+]
 
 
 class Request(Input):

@@ -3,24 +3,25 @@
 import errno
 import itertools
 import os
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from rdmad.verbs import interface
 from rdmad.verbs.abi import address_of, ffi, layout, library
-from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, Access, Block, Caps, Completion, Limits, Path, Piece
+from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, Access, Block, Caps, Completion, Limits, Path, Piece, Span
 
 # 4.096 µs << 17 is half a second, so with 7 retries a dead path is noticed in about four.
 ACK_TIMEOUT_EXPONENT = 17
 TRANSPORT_RETRIES = 7
 HOP_LIMIT = 64
 
-_POINTER = "Q" if ffi.sizeof("void *") == 8 else "I"
+_POINTER: Literal["Q", "I"] = "Q" if ffi.sizeof("void *") == 8 else "I"
 _SGE = layout("ibv_sge", addr="Q", length="I", lkey="I")
 _COMPLETION = layout("ibv_wc", wr_id="Q", status="I", byte_len="I")
-_RECEIVE = layout("ibv_recv_wr", wr_id="Q", next=_POINTER, sg_list=_POINTER, num_sge="i")
-_SEND = layout("ibv_send_wr", next=_POINTER, sg_list=_POINTER, num_sge="i", opcode="i")
+_RECEIVE = layout("ibv_recv_wr", wr_id="Q", num_sge="i")
+_SEND = layout("ibv_send_wr", wr_id="Q", sg_list=_POINTER, num_sge="i", opcode="i", send_flags="I")
 _TRANSFER = layout(
     "ibv_send_wr",
     next=_POINTER,
@@ -142,10 +143,15 @@ class CompletionQueue(_Handle, interface.CompletionQueue):
         self._siblings[cq] = self
 
     def arm(self) -> None:
-        _check(self._notify(self.pointer, 0))
+        if result := self._notify(self.pointer, 0):
+            raise _error(result)
 
     def poll(self) -> list[Completion]:
         count = self._poll(self.pointer, POLL_BATCH, self._entries)
+        if count == 1:
+            return [_COMPLETION.unpack_from(self._entry_bytes)]
+        if not count:
+            return []
         if count < 0:
             raise _error(errno.EIO)
         return list(_COMPLETION.iter_unpack(self._entry_bytes[: count * _COMPLETION.size]))
@@ -155,20 +161,33 @@ class CompletionQueue(_Handle, interface.CompletionQueue):
         super().close()
 
 
+def _addresses(structs: Any) -> range:
+    start, size_bytes = address_of(structs), ffi.sizeof(structs)
+    return range(start, start + size_bytes, size_bytes // len(structs))
+
+
+def _column(structs: bytearray, kind: str, member: str, code: Literal["Q", "I"]) -> memoryview:
+    """One member of every struct in an array, so that all can be set at once."""
+    words, name = memoryview(structs).cast(code), f"struct {kind}"
+    return words[ffi.offsetof(name, member) // words.itemsize :: ffi.sizeof(name) // words.itemsize]
+
+
 class _Ring:
     """Work requests chained in a circle, each with its one scatter entry. A post cuts the circle for a moment."""
 
-    def __init__(self, kind: str, blocks: Sequence[Block], length: int, pack: Callable[[int, int], bytes]) -> None:
-        self.size = size = len(blocks)
+    def __init__(self, kind: str, request: bytes, spans: Sequence[Span], length: int) -> None:
+        entries = bytearray().join([_SGE.pack(0, length, lkey) * len(addresses) for addresses, lkey in spans])
+        self.size = len(entries) // _SGE.size
         self.length = length
-        self.entries = ffi.new("struct ibv_sge[]", size)
-        self.requests = ffi.new(f"struct {kind}[]", size)
+        self.entries = ffi.from_buffer("struct ibv_sge[]", entries)
+        self.requests = ffi.from_buffer(f"struct {kind}[]", requests := bytearray(request) * self.size)
         self.rejected = ffi.new(f"struct {kind} **")
-        entries, requests, step = address_of(self.entries), address_of(self.requests), ffi.sizeof(f"struct {kind}")
-        ffi.buffer(self.entries)[:] = b"".join([_SGE.pack(address, length, lkey) for address, lkey in blocks])
-        ffi.buffer(self.requests)[:] = b"".join(
-            [pack(requests + (slot + 1) % size * step, entries + slot * _SGE.size) for slot in range(size)]
-        )
+        self.entry_addresses = _addresses(self.entries)
+        self.lengths = _column(entries, "ibv_sge", "length", "I")
+        starts = array(_POINTER, _addresses(self.requests))
+        _column(entries, "ibv_sge", "addr", "Q")[:] = array("Q", itertools.chain(*(each for each, _ in spans)))
+        _column(requests, kind, "next", _POINTER)[:] = starts[1:] + starts[:1]
+        _column(requests, kind, "sg_list", _POINTER)[:] = array(_POINTER, self.entry_addresses)
 
 
 class QueuePair(_Handle, interface.QueuePair):
@@ -185,7 +204,11 @@ class QueuePair(_Handle, interface.QueuePair):
         self._context = context
         self._post_send, self._post_receive = context.pointer.ops.post_send, context.pointer.ops.post_recv
         self._signalled, self._inline = verbs.IBV_SEND_SIGNALED, verbs.IBV_SEND_INLINE
+        self._send_opcode = verbs.IBV_WR_SEND
         self._rejected = ffi.new("struct ibv_send_wr **")
+        # It stands in for the last request of each post, which differs from the ring's own in its flags.
+        self._last = ffi.new("struct ibv_send_wr *")
+        self._last_bytes = ffi.buffer(self._last)
 
     def _modify(self, mask: int, **attributes: object) -> None:
         verbs = library()
@@ -248,14 +271,11 @@ class QueuePair(_Handle, interface.QueuePair):
             max_rd_atomic=path.reads,
         )
 
-    def build_receive_ring(self, blocks: Sequence[Block], length: int) -> None:
-        self._receives = _Ring(
-            "ibv_recv_wr", blocks, length, lambda after, sge: _RECEIVE.pack(RECEIVE_ID, after, sge, 1)
-        )
+    def build_receive_ring(self, spans: Sequence[Span], length: int) -> None:
+        self._receives = _Ring("ibv_recv_wr", _RECEIVE.pack(RECEIVE_ID, 1), spans, length)
 
-    def build_send_ring(self, blocks: Sequence[Block], length: int) -> None:
-        opcode = library().IBV_WR_SEND
-        self._sends = _Ring("ibv_send_wr", blocks, length, lambda after, sge: _SEND.pack(after, sge, 1, opcode))
+    def build_send_ring(self, spans: Sequence[Span], length: int) -> None:
+        self._sends = _Ring("ibv_send_wr", _SEND.pack(0, 0, 1, self._send_opcode, 0), spans, length)
 
     def post_receives(self, first: int, count: int) -> None:
         ring = self._receives
@@ -268,17 +288,19 @@ class QueuePair(_Handle, interface.QueuePair):
     def post_sends(self, first: int, count: int, last_length: int, wr_id: int | None, inline: bool) -> None:
         ring = self._sends
         slot = (first + count - 1) % ring.size
-        last, entry = ring.requests[slot], ring.entries[slot]
-        after, last.next = last.next, ffi.NULL
-        entry.length = last_length
-        flags = self._inline if inline else 0
-        if wr_id is not None:
-            last.wr_id = wr_id
-            flags |= self._signalled
-        last.send_flags = flags
-        result = self._post_send(self.pointer, ring.requests + first, ring.rejected)
-        last.next, last.send_flags, entry.length = after, 0, ring.length
-        _check(result)
+        flags = (self._inline if inline else 0) | (0 if wr_id is None else self._signalled)
+        _SEND.pack_into(self._last_bytes, 0, wr_id or 0, ring.entry_addresses[slot], 1, self._send_opcode, flags)
+        ring.lengths[slot] = last_length
+        if count == 1:
+            result = self._post_send(self.pointer, self._last, self._rejected)
+        else:
+            before = ring.requests[(slot - 1) % ring.size]
+            after, before.next = before.next, self._last
+            result = self._post_send(self.pointer, ring.requests + first, self._rejected)
+            before.next = after
+        ring.lengths[slot] = ring.length
+        if result:
+            raise _error(result)
 
     def post_transfers(
         self, write: bool, pieces: Sequence[Piece], local: Block, remote_address: int, rkey: int, wr_id: int

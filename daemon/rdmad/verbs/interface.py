@@ -66,6 +66,7 @@ class Path(NamedTuple):
 
 
 Block = tuple[int, int]  # address, lkey
+Span = tuple[range, int]  # the addresses of consecutive blocks, lkey
 Piece = tuple[int, int, int]  # local offset, remote offset, length
 Completion = tuple[int, int, int]  # wr_id, status, bytes received
 
@@ -135,10 +136,10 @@ class QueuePair(ABC):
     def connect(self, path: Path) -> None: ...
 
     @abstractmethod
-    def build_receive_ring(self, blocks: Sequence[Block], length: int) -> None: ...
+    def build_receive_ring(self, spans: Sequence[Span], length: int) -> None: ...
 
     @abstractmethod
-    def build_send_ring(self, blocks: Sequence[Block], length: int) -> None: ...
+    def build_send_ring(self, spans: Sequence[Span], length: int) -> None: ...
 
     @abstractmethod
     def post_receives(self, first: int, count: int) -> None:

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from rdmad.broker.records import MAX_WANTS_SHARED, Record, Wants
-from rdmad.protocol.connections import SLAB_BYTES, BlockSize, State
+from rdmad.protocol.connections import MAX_ADDRESSES_CACHED, SLAB_BYTES, BlockSize, State
 from rdmad.protocol.devices import GidType
 from rdmad.protocol.reasons import Reason
 
@@ -42,6 +42,9 @@ Row = tuple[
 ROW: TypeAdapter[Row] = TypeAdapter(Row)
 
 
+_address_text = functools.lru_cache(MAX_ADDRESSES_CACHED)(str)
+
+
 @functools.lru_cache(MAX_WANTS_SHARED)
 def _plain(wants: Wants) -> StoredWants:
     """Plain tuples encode much faster than named ones."""
@@ -64,7 +67,7 @@ def encode(record: Record, now: float, lease_end: float | None) -> bytes:
             now,
             (holder.name, holder.pid, holder.uid, holder.facts.started),
             _plain(record.wants),
-            str(route.peer) if route else None,
+            _address_text(route.peer) if route else None,
             (record.ttl_seconds, lease_end) if lease_end else None,
             record.state,
             stored_seat,

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, NamedTuple, cast
 
 from rdmad.verbs import interface
-from rdmad.verbs.interface import RECEIVE_ID, Access, Block, Caps, Path, Piece, Status
+from rdmad.verbs.interface import RECEIVE_ID, Access, Block, Caps, Path, Piece, Span, Status
 from rdmad.verbs.simulated.cable import Cable, new_qp_number
 from rdmad.verbs.simulated.completions import CompletionQueue
 from rdmad.verbs.simulated.memory import KeyTable, Region, Window
@@ -26,6 +26,10 @@ class Posted(NamedTuple):
     wr_id: int | None  # None: unsignalled
     local_status: Status | None = None  # Set if the request never goes on the wire.
     read_into: tuple[int, int, int] | None = None  # lkey, address, length
+
+
+def _blocks(spans: Sequence[Span]) -> list[Block]:
+    return [(address, lkey) for addresses, lkey in spans for address in addresses]
 
 
 class QueuePair(interface.QueuePair):
@@ -61,11 +65,11 @@ class QueuePair(interface.QueuePair):
         self._cable.plug(path.remote_qp)
         self.state = "ready"
 
-    def build_receive_ring(self, blocks: Sequence[Block], length: int) -> None:
-        self._receive_ring, self._receive_length = list(blocks), length
+    def build_receive_ring(self, spans: Sequence[Span], length: int) -> None:
+        self._receive_ring, self._receive_length = _blocks(spans), length
 
-    def build_send_ring(self, blocks: Sequence[Block], length: int) -> None:
-        self._send_ring, self._send_length = list(blocks), length
+    def build_send_ring(self, spans: Sequence[Span], length: int) -> None:
+        self._send_ring, self._send_length = _blocks(spans), length
 
     def post_receives(self, first: int, count: int) -> None:
         if self.state in ("reset", "closed"):
