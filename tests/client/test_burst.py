@@ -20,6 +20,9 @@ class Wire:
     def unsent_bytes(self):
         return self.channel.outbox.end - self.channel.outbox.cursor
 
+    def send_whole(self, message):
+        return False
+
     def pump(self):
         self.writes += bool(self.channel.outbox.take(self.unsent_bytes))
 

@@ -9,6 +9,7 @@ import pytest
 import rdmad
 from rdmad.client import adapter, connector
 from rdmad.client.link import Link
+from rdmad.client.wire import SEGMENT
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.verbs.simulated.completions import CompletionQueue
 from rdmad.verbs.simulated.queue_pair import QueuePair
@@ -131,9 +132,9 @@ async def test_cuts_at_random_points_lose_repeat_and_reorder_nothing(start_daemo
     def cut(link):
         rng.choice([link.queues.qp.fail, lambda: link.fail(Refusal(Reason.PATH_FAILED, "cut"))])()
 
-    def post_and_maybe_cut(link, offset, data):
-        post(link, offset, data)
-        if len(data) > 4000 and rng.random() < 0.1 and not link.failure:
+    def post_and_maybe_cut(link, first, count, last_length):
+        post(link, first, count, last_length)
+        if (count > 1 or last_length > SEGMENT.size) and rng.random() < 0.1 and not link.failure:
             cuts["in a message"] += 1
             cut(link)
 

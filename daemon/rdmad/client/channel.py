@@ -25,6 +25,7 @@ MAX_UNACKNOWLEDGED_EXTRA_BYTES = 32 << 20
 JOIN_BELOW_BYTES = 16 << 10
 
 _MESSAGE = int(Record.MESSAGE)
+_PREFIX_BYTES = PREFIX.size
 
 RecordHandler = Callable[[bytes], None]
 
@@ -32,6 +33,9 @@ RecordHandler = Callable[[bytes], None]
 class Path(Protocol):
     def pump(self) -> None:
         """Sends as much of the outbox as it can just now."""
+
+    def send_whole(self, message: bytes) -> bool:
+        """The short way for a message that nothing waits in front of. False if it must go through the outbox."""
 
     def report(self) -> bool:
         """Tells the peer what has arrived and what has been read. False if it cannot just now."""
@@ -122,8 +126,10 @@ class Channel:
             self.require_open()
         outbox, path = self.outbox, self.path
         self._spent += len(message) + MESSAGE_COST_BYTES
+        self.messages_end = outbox.end + _PREFIX_BYTES + len(message)
+        if path and outbox.cursor == outbox.end and path.send_whole(message):
+            return
         self._queue(_MESSAGE, message)
-        self.messages_end = outbox.end
         # Only on TCP is each write a system call. An adapter takes a post without one.
         if path and not (path is self._tcp and self._burst.holds(outbox.end - outbox.cursor)):
             path.pump()
@@ -170,6 +176,19 @@ class Channel:
             self._splitter.feed(memoryview(data)[known:] if known else data)
             if self.received - self.reported_received >= REPORT_EVERY_BYTES:
                 self.report()
+
+    def on_whole(self, offset: int, message: bytes) -> bool:
+        """The short way for a segment that looks like one message. False if it must go through `on_segment`."""
+        if (
+            offset != self.received
+            or not self._splitter.is_between_bodies
+            or len(message) > self.max_message_bytes
+            or offset - self.reported_received >= REPORT_EVERY_BYTES
+        ):
+            return False
+        self.received = offset + _PREFIX_BYTES + len(message)
+        self._on_record(_MESSAGE, message)
+        return True
 
     def on_status(self, received: int, consumed: int) -> None:
         """Both only grow, so word that comes late by a slower path does no harm."""

@@ -9,7 +9,7 @@ from rdmad.client.channel import Channel
 from rdmad.client.one_sided import OneSided
 from rdmad.client.queues import Queues
 from rdmad.client.station import Station
-from rdmad.client.wire import SEGMENT, Violation
+from rdmad.client.wire import SEGMENT, WHOLE, Record, Violation
 from rdmad.policy.credits import credits_for
 from rdmad.protocol.connections import Grant
 from rdmad.protocol.reasons import Reason, Refusal
@@ -21,7 +21,10 @@ MAX_POST_BYTES = 1 << 20
 MIN_DEPTH_FOR_REPORTS = 8
 
 _HEADER_BYTES = SEGMENT.size
+_WHOLE_BYTES = WHOLE.size
+_MESSAGE = int(Record.MESSAGE)
 _pack_header, _unpack_header = SEGMENT.pack_into, SEGMENT.unpack_from
+_pack_whole, _unpack_whole = WHOLE.pack, WHOLE.unpack_from
 _STATUS_NAMES = {int(status): status.name for status in Status}
 
 
@@ -108,7 +111,7 @@ class Link:
     def probe(self) -> None:
         """An empty segment. The peer answers the first that it gets with one of its own."""
         if not self._segments_sent and not self.failure:
-            self._post(0, b"")
+            self._fill(0, b"")
 
     @property
     def is_proven(self) -> bool:
@@ -118,35 +121,39 @@ class Link:
     def pump(self) -> None:
         outbox, payload_bytes = self._channel.outbox, self._payload_bytes
         while (offset := outbox.cursor) < outbox.end and not self.failure:
-            credits, free_slots = (
-                self._peer_receives_posted - self._segments_sent,
-                self.slots - self.posted + self.retired,
-            )
-            if credits <= 0 or free_slots <= 0:
+            room = min(self._peer_receives_posted - self._segments_sent, self.slots - self.posted + self.retired)
+            if room <= 0:
                 return
-            data = outbox.take_only(payload_bytes)
-            if data is None:
-                parts = outbox.take(min(credits, free_slots, MAX_POST_BYTES // payload_bytes + 1) * payload_bytes)
-                data = parts[0] if len(parts) == 1 else b"".join(parts)
-            self._post(offset, data)
+            parts = outbox.take(min(room, MAX_POST_BYTES // payload_bytes + 1) * payload_bytes)
+            self._fill(offset, parts[0] if len(parts) == 1 else b"".join(parts))
 
-    def report(self) -> bool:
-        if (
-            self._peer_depth < MIN_DEPTH_FOR_REPORTS
-            or self._segments_sent >= self._peer_receives_posted
-            or self.posted - self.retired >= self.slots
-        ):
+    def _has_room(self) -> bool:
+        return self._segments_sent < self._peer_receives_posted and self.posted - self.retired < self.slots
+
+    def send_whole(self, message: bytes) -> bool:
+        length = _WHOLE_BYTES + len(message)
+        if length > self._segment_bytes or not self._has_room():
             return False
-        self._post(0, b"")
+        channel, blocks = self._channel, self.queues.sends
+        slot = self._segments_sent % blocks.count
+        start = blocks.offsets[slot]
+        status = channel.outbox.end, channel.received, channel.consumed, self.receives_posted
+        blocks.memories[slot][start : start + length] = segment = _pack_whole(*status, _MESSAGE, len(message)) + message
+        channel.outbox.put_sent(segment[_HEADER_BYTES:])
+        self._post(slot, 1, length)
         return True
 
-    def _post(self, offset: int, data: bytes | memoryview) -> None:
+    def report(self) -> bool:
+        if self._peer_depth < MIN_DEPTH_FOR_REPORTS or not self._has_room():
+            return False
+        self._fill(0, b"")
+        return True
+
+    def _fill(self, offset: int, data: bytes | memoryview) -> None:
         channel, blocks, payload_bytes = self._channel, self.queues.sends, self._payload_bytes
         memories, starts = blocks.memories, blocks.offsets
-        received = channel.reported_received = channel.received
-        consumed = channel.reported_consumed = channel.consumed
-        receives = self.receives_reported = self.receives_posted
-        first = slot = self._segments_sent % len(starts)
+        received, consumed, receives = channel.received, channel.consumed, self.receives_posted
+        first = slot = self._segments_sent % blocks.count
         count = 1
         if len(data) > payload_bytes:
             data = memoryview(data)
@@ -154,13 +161,19 @@ class Link:
                 memory, start = memories[slot], starts[slot]
                 _pack_header(memory, start, offset + at, received, consumed, receives)
                 memory[start + _HEADER_BYTES : start + self._segment_bytes] = data[at : at + payload_bytes]
-                slot = (slot + 1) % len(starts)
+                slot = (slot + 1) % blocks.count
                 count += 1
             offset += (count - 1) * payload_bytes
             data = data[(count - 1) * payload_bytes :]
         memory, start, last_length = memories[slot], starts[slot], _HEADER_BYTES + len(data)
         _pack_header(memory, start, offset, received, consumed, receives)
         memory[start + _HEADER_BYTES : start + last_length] = data
+        self._post(first, count, last_length)
+
+    def _post(self, first: int, count: int, last_length: int) -> None:
+        channel = self._channel
+        channel.reported_received, channel.reported_consumed = channel.received, channel.consumed
+        self.receives_reported = self.receives_posted
         self._segments_sent += count
         self.posted += count
         wr_id = None
@@ -192,6 +205,8 @@ class Link:
                 self.queues.cq.arm()  # Before the poll, so that no completion can slip in between the two.
             if not (completions := self.queues.cq.poll()):
                 return
+            if len(completions) == 1 and self._take_whole(*completions[0]):
+                return
             if arm and len(completions) == POLL_BATCH:
                 self._loop.call_soon(self.on_completions)
             self._take_completions(completions)
@@ -211,8 +226,29 @@ class Link:
             if self.is_connected:
                 self.on_completions()
 
+    def _take_whole(self, wr_id: int, status: int, length: int) -> bool:
+        """The short way for a segment that is one message: its reader runs before any of the bookkeeping."""
+        channel, blocks = self._channel, self.queues.receives
+        if status or wr_id != RECEIVE_ID or length < _WHOLE_BYTES or channel.path is not self:
+            return False
+        slot = self._segments_taken % blocks.count
+        memory, start = blocks.memories[slot], blocks.offsets[slot]
+        offset, received, consumed, peer_receives, kind, size = _unpack_whole(memory, start)
+        if kind != _MESSAGE or size != length - _WHOLE_BYTES:
+            return False
+        if not channel.on_whole(offset, memory[start + _WHOLE_BYTES : start + length].tobytes()):
+            return False
+        self._segments_taken += 1
+        try:
+            channel.readable.notify_now()
+        finally:
+            self.on_receives_posted(peer_receives)
+            channel.on_status(received, consumed)
+            self._go_on()
+        return True
+
     def _take_completions(self, completions: list[Completion]) -> None:
-        channel, lengths = self._channel, []
+        lengths = []
         error = 0
         for wr_id, status, length in completions:
             if status:
@@ -230,23 +266,24 @@ class Link:
             self.one_sided.on_retired()
         if error:
             self.fail(Refusal(Reason.PATH_FAILED, f"a work request failed with {_STATUS_NAMES.get(error, error)}"))
+        self._go_on()
+
+    def _go_on(self) -> None:
+        """Sends what has been waiting for a credit or a slot, and posts used receives again."""
+        channel, depth = self._channel, self.queues.receives.count
         if channel.path is self and channel.outbox.cursor < channel.outbox.end:
             self.pump()
-        if not self.failure:
-            self._repost()
-
-    def _repost(self) -> None:
-        depth = len(self.queues.receives.offsets)
         count = self._segments_taken + depth - self.receives_posted
-        if count >= self._repost_every:
+        if count >= self._repost_every and not self.failure:
             self.queues.qp.post_receives(self.receives_posted % depth, count)
             self.receives_posted += count
             if self.receives_posted - self.receives_reported >= self._report_every:
                 self._channel.report()
 
     def _on_receives(self, lengths: list[int]) -> None:
-        memories, starts = self.queues.receives.memories, self.queues.receives.offsets
-        slot = self._segments_taken % len(starts)
+        blocks = self.queues.receives
+        memories, starts = blocks.memories, blocks.offsets
+        slot = self._segments_taken % blocks.count
         self._segments_taken += len(lengths)
         parts: list[memoryview] = []
         offset = 0
@@ -259,10 +296,9 @@ class Link:
                 parts.append(memory[start + _HEADER_BYTES : start + length])
             elif length < _HEADER_BYTES:
                 raise Violation("it sent a segment that is too short")
-            slot = (slot + 1) % len(starts)
+            slot = (slot + 1) % blocks.count
         _, received, consumed, peer_receives = _unpack_header(memory, start)
-        if peer_receives > self._peer_receives_posted:
-            self.on_receives_posted(peer_receives)
+        self.on_receives_posted(peer_receives)
         if not self._segments_sent:
             self.probe()
         self._channel.on_status(received, consumed)

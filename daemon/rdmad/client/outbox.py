@@ -20,13 +20,10 @@ class Outbox:
         self._unsent.append(chunk)
         self.end += len(chunk)
 
-    def take_only(self, most_bytes: int) -> Chunk | None:
-        """All that is unsent, if that is one chunk of at most this size. It is the short way for a small message."""
-        if self.end - self.cursor > most_bytes or len(self._unsent) != 1:
-            return None
-        self.cursor = self.end
-        self._kept.append(chunk := self._unsent.pop())
-        return chunk
+    def put_sent(self, chunk: Chunk) -> None:
+        """For a chunk that the path has taken at once. Nothing may be waiting in front of it."""
+        self._kept.append(chunk)
+        self.cursor = self.end = self.end + len(chunk)
 
     def take(self, most_bytes: int) -> list[Chunk]:
         """The next bytes from the cursor, not joined, so that the path copies them only once."""

@@ -19,15 +19,17 @@ class SetupFailed(Exception):
 class Blocks:
     """One ring's blocks. Their places are worked out here, once, so that sending and receiving look nothing up."""
 
-    __slots__ = ("memories", "offsets", "spans")
+    __slots__ = ("count", "memories", "offsets", "spans")
 
     def __init__(self) -> None:
+        self.count = 0
         self.memories: list[memoryview] = []
         self.offsets: list[int] = []
         self.spans: list[Span] = []
 
     def add(self, memory: memoryview, region: Region, offsets: range) -> None:
         if offsets:
+            self.count += len(offsets)
             self.memories += [memory] * len(offsets)
             self.offsets += offsets
             addresses = range(region.address + offsets.start, region.address + offsets.stop, offsets.step)
@@ -62,9 +64,9 @@ class Queues:
             spans = [(memory, self._own_region, 0, count)]
         for memory, region, start, length in spans:
             offsets = range(start, start + length * size, size)
-            for_sends = self.caps.send_wr - len(self.sends.offsets)
+            for_sends = self.caps.send_wr - self.sends.count
             self.sends.add(memory, region, offsets[:for_sends])
-            self.receives.add(memory, region, offsets[for_sends:][: self.caps.recv_wr - len(self.receives.offsets)])
+            self.receives.add(memory, region, offsets[for_sends:][: self.caps.recv_wr - self.receives.count])
 
     def build(self) -> None:
         send_wr, recv_wr = self.caps.send_wr, self.caps.recv_wr

@@ -17,6 +17,8 @@ from rdmad.protocol.text import printable
 # A host that has died is noticed after five minutes. That is long enough to sit out a switch's reboot.
 KEEPALIVE_OPTIONS = ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 15), (socket.TCP_KEEPCNT, 18))
 MAX_UNWRITTEN_BYTES = 4 << 20
+# From here on, a second system call is cheaper than a copy.
+WRITE_APART_FROM_BYTES = 128 << 10
 
 _SEGMENT_FRAME = struct.Struct(PREFIX.format + SEGMENT.format[1:])
 _SEGMENT = int(Frame.SEGMENT)
@@ -137,6 +139,9 @@ class TcpPath(asyncio.Protocol):
             self._write(Frame.STATUS, STATUS.pack(epoch, channel.received, channel.consumed, posted))
         return True
 
+    def send_whole(self, message: bytes) -> bool:
+        return False  # It may be part of a burst.
+
     def pump(self) -> None:
         channel = self._owner.channel
         outbox = channel.outbox
@@ -146,7 +151,11 @@ class TcpPath(asyncio.Protocol):
             received = channel.reported_received = channel.received
             consumed = channel.reported_consumed = channel.consumed
             header = _SEGMENT_FRAME.pack(_SEGMENT, SEGMENT.size + outbox.cursor - offset, offset, received, consumed, 0)
-            self.transport.write(b"".join([header, *parts]))
+            if len(parts[-1]) < WRITE_APART_FROM_BYTES:
+                self.transport.write(b"".join([header, *parts]))
+            else:
+                self.transport.write(b"".join([header, *parts[:-1]]))
+                self.transport.write(parts[-1])
 
     def abort(self) -> None:
         """A forked child has a copy of the socket, so closing ours alone would tell the peer nothing."""

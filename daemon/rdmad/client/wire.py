@@ -18,6 +18,7 @@ MAX_FRAME_DATA_BYTES = 256 << 10
 
 PREFIX = struct.Struct("<BI")  # kind, length: before each frame and each record
 SEGMENT = struct.Struct("<QQQQ")  # offset of the data, bytes received, cost consumed, receives posted
+WHOLE = struct.Struct(SEGMENT.format + PREFIX.format[1:])  # a segment that starts with a record
 STATUS = struct.Struct("<QQQQ")  # epoch, bytes received, cost consumed, receives posted
 
 
@@ -65,6 +66,7 @@ class Splitter:
         self.limits = limits
         self._on_body = on_body
         self._on_cut = on_cut
+        self.is_between_bodies = True
         self._prefix = b""
         self._sink: Sink | None = None
         self._body: io.BytesIO | None = None
@@ -73,7 +75,7 @@ class Splitter:
 
     def feed(self, data: bytes | memoryview) -> None:
         view = memoryview(self._prefix + data if self._prefix else data)
-        self._prefix = b""
+        self._prefix, self.is_between_bodies = b"", False
         at, end = 0, len(view)
         if self._sink:
             at = min(self._missing, end)
@@ -98,6 +100,7 @@ class Splitter:
                     self._sink(view[start:])
                 return
             self._on_body(kind, view[start:at])
+        self.is_between_bodies = at == end
         if at < end:
             self._prefix = bytes(view[at:])
             if self._prefix[0] not in self.limits:
