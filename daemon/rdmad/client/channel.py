@@ -64,7 +64,7 @@ class Channel:
         self._limits: dict[int, int] = {Record.MESSAGE: max_message_bytes, Record.END: 0}
         self._handlers: dict[int, RecordHandler] = {}
         self._splitter = Splitter(self._limits, self._on_record)
-        self.readable = Signal()  # The path notifies it, once it has handed over all that it has.
+        self._readable = Signal()
         self._credited = Signal()
         self._send_turn = asyncio.Lock()
         self._senders_waiting = 0
@@ -151,7 +151,7 @@ class Channel:
             raise self.lost(self.error)
         if self.is_over:
             raise EOFError("the peer has closed the connection" if self.peer_closed else "the connection is closed")
-        return self.readable.wait()
+        return self._readable.wait()
 
     def pop(self) -> bytes:
         message = self.messages.popleft()
@@ -176,6 +176,13 @@ class Channel:
             self._splitter.feed(memoryview(data)[known:] if known else data)
             if self.received - self.reported_received >= REPORT_EVERY_BYTES:
                 self.report()
+
+    def wake_now(self) -> None:
+        """A path's last act after it has handed something over: lets the readers and senders that it frees go on."""
+        if self.messages:
+            self._readable.notify_now()
+        if self._senders_waiting and self._spent - self._peer_consumed < self._peer_window:
+            self._credited.notify_now()
 
     def on_whole(self, offset: int, message: bytes) -> bool:
         """The short way for a segment that looks like one message. False if it must go through `on_segment`."""
@@ -206,8 +213,6 @@ class Channel:
             if consumed > self._spent:
                 raise Violation("it gave credit for messages that were never sent")
             self._peer_consumed = consumed
-            if self._senders_waiting:
-                self._credited.notify()
 
     def _on_record(self, kind: int, body: bytes | memoryview) -> None:
         if self.is_over:
@@ -238,6 +243,6 @@ class Channel:
         if not self.is_over:
             self.is_over, self.error, self.path = True, error, None
             self.outbox.clear()
-            self.readable.notify()
+            self._readable.notify()
             self._credited.notify()
             self._on_change()

@@ -205,17 +205,15 @@ class Link:
                 self.queues.cq.arm()  # Before the poll, so that no completion can slip in between the two.
             if not (completions := self.queues.cq.poll()):
                 return
-            if len(completions) == 1 and self._take_whole(*completions[0]):
-                return
-            if arm and len(completions) == POLL_BATCH:
-                self._loop.call_soon(self.on_completions)
-            self._take_completions(completions)
+            if len(completions) > 1 or not self._take_whole(*completions[0]):
+                if arm and len(completions) == POLL_BATCH:
+                    self._loop.call_soon(self.on_completions)
+                self._take_completions(completions)
         except Violation as violation:
             self._channel.lose(f"the peer broke the protocol: {violation}")
         except OSError as error:
             self.fail(Refusal(Reason.PATH_FAILED, f"the queues failed: {error.strerror}"))
-        if self._channel.messages:
-            self._channel.readable.notify_now()
+        self._channel.wake_now()
         if self._channel.path is not self and not self.failure:
             self.on_change()
 
@@ -240,7 +238,7 @@ class Link:
             return False
         self._segments_taken += 1
         try:
-            channel.readable.notify_now()
+            channel.wake_now()
         finally:
             self.on_receives_posted(peer_receives)
             channel.on_status(received, consumed)

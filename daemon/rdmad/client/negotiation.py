@@ -138,8 +138,7 @@ class Negotiator(ABC):
 
     def after_frames(self) -> None:
         """Those who wait go on once all that was read has been taken in."""
-        if self.channel.messages:
-            self.channel.readable.notify_now()
+        self.channel.wake_now()
         if self._has_news:
             self._has_news = False
             self.changed.notify_now()

@@ -16,7 +16,7 @@ from rdmad.protocol.text import printable
 
 # A host that has died is noticed after five minutes. That is long enough to sit out a switch's reboot.
 KEEPALIVE_OPTIONS = ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 15), (socket.TCP_KEEPCNT, 18))
-MAX_UNWRITTEN_BYTES = 4 << 20
+MAX_UNWRITTEN_BYTES = 2 * MAX_FRAME_DATA_BYTES
 # From here on, a second system call is cheaper than a copy.
 WRITE_APART_FROM_BYTES = 128 << 10
 

@@ -14,7 +14,7 @@ from rdmad.protocol.connections import BlockSize, Depth
 VERSIONS = [1]
 MAX_MESSAGE_BYTES = 1 << 31
 MAX_CONTROL_BYTES = 4096
-MAX_FRAME_DATA_BYTES = 256 << 10
+MAX_FRAME_DATA_BYTES = 2 << 20
 
 PREFIX = struct.Struct("<BI")  # kind, length: before each frame and each record
 SEGMENT = struct.Struct("<QQQQ")  # offset of the data, bytes received, cost consumed, receives posted
