@@ -24,7 +24,7 @@ dist: $(INSTALLED)
 test: test-host test-kernel
 
 test-host: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3
 
 test-kernel: $(INSTALLED)
 	@tools/test-kernel

@@ -17,5 +17,5 @@ def lines() -> Iterator[Line]:
     with Daemon('pool.limit = "1GiB"', simulate=False) as daemon:
         eventually(lambda: links.usable(daemon, DEVICE))
         os.environ["RDMAD_SOCKET"] = daemon.socket
-        yield from guest_latency.lines()
+        yield from guest_latency.lines(daemon)
         yield from guest_throughput.lines()

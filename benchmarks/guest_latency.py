@@ -12,9 +12,9 @@ from benchmarks import flows, guest_pyverbs
 from benchmarks.guest_host import ADDRESS
 from benchmarks.guest_pyverbs import MESSAGE
 from benchmarks.harness import Line
+from tests.support.daemon import Daemon, eventually
 
-# In each round. All stay open, so seven rounds measure 203 and none reuses the memory of another.
-CONNECTS = 29
+CONNECTS = 200
 ROUND_TRIPS = 200
 
 
@@ -24,14 +24,14 @@ async def _greet(connection: rdmad.Connection) -> None:
 
 
 async def _time_connects(port: int) -> AsyncIterator[float]:
-    connections = []
-    while True:
-        started = time.perf_counter()
-        for _ in range(CONNECTS):
-            connections.append(connection := await rdmad.connect(ADDRESS, port))
-            assert await connection.recv() == MESSAGE
-            flows.require(connection, "rdma")
-        yield (time.perf_counter() - started) / CONNECTS * 1e3
+    # The first opens the device, which the baseline too does before the clock starts.
+    connections = [await rdmad.connect(ADDRESS, port)]
+    started = time.perf_counter()
+    for _ in range(CONNECTS):
+        connections.append(connection := await rdmad.connect(ADDRESS, port))
+        assert await connection.recv() == MESSAGE
+        flows.require(connection, "rdma")
+    yield (time.perf_counter() - started) / CONNECTS * 1e3
 
 
 async def _echo(connection: rdmad.Connection) -> None:
@@ -61,14 +61,20 @@ def _by_hand(
     return flows.between(server, partial(client, count))
 
 
-def lines() -> Iterator[Line]:
+def _once(daemon: Daemon, start: Callable[[], contextlib.AbstractContextManager[flows.Round]]) -> float:
+    """A round in processes of its own, so that it reuses no memory of another."""
+    with start() as one_round:
+        figure = one_round()
+    eventually(daemon.is_empty)
+    return figure
+
+
+def lines(daemon: Daemon) -> Iterator[Line]:
     with (
         flows.between(flows.serving(ADDRESS, _echo), _time_round_trips) as ours,
         _by_hand(guest_pyverbs.echo, guest_pyverbs.time_round_trips, ROUND_TRIPS) as by_hand,
     ):
         yield Line("Guest: round trip at 64 B", "µs", ours, by_hand, 1.5, 1)
-    with (
-        flows.between(flows.serving(ADDRESS, _greet), _time_connects) as ours,
-        _by_hand(guest_pyverbs.greet, guest_pyverbs.time_connects, CONNECTS) as by_hand,
-    ):
-        yield Line("Guest: from `connect` to the first message", "ms", ours, by_hand, 2, 0.8)
+    ours = partial(_once, daemon, partial(flows.between, flows.serving(ADDRESS, _greet), _time_connects))
+    by_hand = partial(_once, daemon, partial(_by_hand, guest_pyverbs.greet, guest_pyverbs.time_connects, CONNECTS))
+    yield Line(f"Guest: from `connect` to the first message, {CONNECTS} connections", "ms", ours, by_hand, 2, 0.8)

@@ -20,7 +20,7 @@ SIZES = (64 << 10, MIB)
 ROUND_BYTES = 8 * MIB
 # perftest keeps up to 128 writes in flight, and one `write` returns only when it has landed.
 WRITERS = 8
-PIECES, PIECE_BYTES = 1000, 16 << 10
+PIECES, PIECE_BYTES = 10_000, 16 << 10
 PERFTEST_TRIES = 10
 
 Job = Callable[[rdmad.Connection, bytes, bytearray], Awaitable[object]]
@@ -41,10 +41,12 @@ def _perftest_once(program: str, size_bytes: int, total_bytes: int) -> float:
     port = next(_ports)
     command = [program, "-F", "-N", "-d", DEVICE, f"-x{GID_INDEX}", f"-p{port}", f"-s{size_bytes}"]
     command.append(f"-n{total_bytes // size_bytes}")
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             eventually(lambda: f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text())
-            report = subprocess.check_output([*command, ADDRESS], text=True, timeout=PATIENCE_SECONDS)
+            report = subprocess.check_output(
+                [*command, ADDRESS], text=True, stderr=subprocess.STDOUT, timeout=PATIENCE_SECONDS
+            )
         finally:
             server.kill()
     rows = [line.split() for line in report.splitlines()]

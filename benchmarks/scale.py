@@ -1,6 +1,7 @@
 """The daemon with 100,000 connections in its books, on a simulated device."""
 
 import time
+from pathlib import Path
 
 from benchmarks.clients import Http, Socket, call, id_in, median_us
 from benchmarks.grants import OPEN, ROOMY, socket_us
@@ -44,10 +45,10 @@ class Loaded:
         return took
 
     def restart_seconds(self):
+        """From binding the socket to the last line of the log. Starting Python would flatter the ratio."""
         self.daemon.kill()
-        started = time.perf_counter()
         self.daemon.start()
-        took = time.perf_counter() - started
+        took = (self.daemon.folder / "log").stat().st_mtime - Path(self.daemon.socket).stat().st_mtime
         self._require_all_back()
         return took
 

@@ -162,9 +162,7 @@ class Service:
             raise Invalid(f"holder: names that start with {NAME_PREFIX} or kernel: are reserved", field="holder")
         return self.books.holder(name)
 
-    async def route_to(self, peer: IpAddress | None) -> Route | None:
-        if peer is None:
-            return None
+    async def route_to(self, peer: IpAddress) -> Route:
         ports = [each for device in self.broker.devices.by_id.values() for each in device.open_ports.values()]
         if len(ports) <= 1 and sum(is_routable(gid) for _, port in ports for gid in port.gids) <= 1:
             return Route(peer)  # There is nothing to choose between.

@@ -41,6 +41,11 @@ class Address(click.ParamType[tuple[str, int]]):
             self.fail(str(error), param, ctx)
 
 
+def number(text: str) -> int:
+    """Decimal, or hexadecimal with 0x."""
+    return int(text, 0)
+
+
 def run_async(command: Callable[Arguments, Coroutine[Any, Any, None]]) -> Callable[Arguments, None]:
     @functools.wraps(command)
     def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> None:

@@ -7,17 +7,12 @@ import click
 from rich.table import Table
 
 import rdmad
-from rdmad.cli.common import Row, json_option, list_all, print_json, run_async, show, table
+from rdmad.cli.common import Row, json_option, list_all, number, print_json, run_async, show, table
 from rdmad.protocol.mads import GET, TRAP
 from rdmad.protocol.text import size_text
 
 _HEADER = struct.Struct(">BBBBHHQHHI")  # base version, class, version, method, status, -, transaction, attribute, ...
 _NODE_DESCRIPTION = 0x0010
-
-
-def number(text: str) -> int:
-    """Decimal, or hexadecimal with 0x."""
-    return int(text, 0)
 
 
 port_options = [

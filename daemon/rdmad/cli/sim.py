@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-from rdmad.cli.common import call, json_option, print_json, run_async, show
-from rdmad.cli.mad import number
+from rdmad.cli.common import call, json_option, number, print_json, run_async, show
 from rdmad.cli.storm import storm
 
 

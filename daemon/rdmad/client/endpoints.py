@@ -12,7 +12,7 @@ from rdmad.client.acceptor import Acceptor
 from rdmad.client.connection import Connection
 from rdmad.client.connector import Connector
 from rdmad.client.negotiation import Negotiator, Terms
-from rdmad.client.waiting import Signal, spawn
+from rdmad.client.waiting import Signal
 from rdmad.client.wire import MAX_MESSAGE_BYTES
 from rdmad.protocol.base import explain, first_invalid_field
 from rdmad.protocol.connections import Request
@@ -44,11 +44,6 @@ def _terms(**arguments: object) -> Terms:
     return Terms(checked, checked.timeout, checked.max_message_bytes, daemon_sockets())
 
 
-async def _handshake(negotiator: Negotiator) -> bool:
-    await negotiator.changed.until(lambda: negotiator.is_established or negotiator.is_released)
-    return negotiator.is_established
-
-
 async def connect(
     host: str,
     port: int,
@@ -63,18 +58,19 @@ async def connect(
     `fallback=False` also the wait for RDMA after a failure.
     """
     negotiator = Connector(_terms(timeout=timeout, max_message_bytes=max_message_bytes, **request))
-    connection = Connection(negotiator)
+    connection, outcome = Connection(negotiator), asyncio.Event()
+    negotiator.on_outcome = outcome.set
     try:
         async with asyncio.timeout(timeout):
             await asyncio.get_running_loop().create_connection(lambda: negotiator.tcp, host, port)
-            established = await _handshake(negotiator)
+            await outcome.wait()
     except BaseException as error:
         if negotiator.is_started:
             negotiator.channel.lose("the handshake was given up")
         if isinstance(error, TimeoutError):
             raise HandshakeTimeout(f"no connection to {host} port {port} within {timeout:g} s") from None
         raise
-    if not established:
+    if not negotiator.is_established:
         raise negotiator.refused or ConnectionLost(f"no connection to {host} port {port}: {negotiator.channel.error}")
     return connection
 
@@ -94,10 +90,11 @@ class Listener:
 
     def _new_protocol(self) -> asyncio.Protocol:
         negotiator = Acceptor(self._terms)
-        negotiator.on_start = partial(self._admit, negotiator, Connection(negotiator))
+        negotiator.on_start = partial(self._admit, negotiator)
+        negotiator.on_outcome = partial(self._on_outcome, negotiator, Connection(negotiator))
         return negotiator.tcp
 
-    def _admit(self, negotiator: Negotiator, connection: Connection) -> None:
+    def _admit(self, negotiator: Negotiator) -> None:
         if len(self._shaking) + len(self._ready) >= MAX_PENDING_CONNECTIONS:
             # The oldest silent one makes room, so that strangers cannot lock real peers out.
             evicted = next((each for each in self._shaking if not each.has_heard_hello), negotiator)
@@ -106,17 +103,14 @@ class Listener:
         if self._is_closed:
             negotiator.channel.lose("the listener was closed")
         self._shaking[negotiator] = None
-        spawn(self._follow(negotiator, connection))
 
-    async def _follow(self, negotiator: Negotiator, connection: Connection) -> None:
-        try:
-            if await _handshake(negotiator) and not self._is_closed:
-                self._ready.append(connection)
-            else:
-                log.info("dropped a connection from %s: %s", negotiator.peer[0], negotiator.channel.error)
-        finally:
-            self._shaking.pop(negotiator, None)
+    def _on_outcome(self, negotiator: Negotiator, connection: Connection) -> None:
+        self._shaking.pop(negotiator, None)
+        if negotiator.is_established and not self._is_closed:
+            self._ready.append(connection)
             self._changed.notify()
+        else:
+            log.info("dropped a connection from %s: %s", negotiator.peer[0], negotiator.channel.error)
 
     async def accept(self) -> Connection:
         """The next connection. Raises EOFError once the listener is closed."""

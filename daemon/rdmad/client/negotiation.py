@@ -68,6 +68,7 @@ class Negotiator(ABC):
         self.refused: Refused | None = None
         self.watchers: list[Callable[[], None]] = []  # Told when the path changes, and when the connection ends.
         self.on_start: Callable[[], None] = lambda: None
+        self.on_outcome: Callable[[], None] = lambda: None  # Called once: when it is established, or else released.
         self._epoch = 0
         self._has_news = False
         self._hello: wire.Hello | None = None
@@ -244,8 +245,11 @@ class Negotiator(ABC):
 
     def _release(self) -> None:
         self.channel.lose(_GIVEN_UP)
+        was_undecided = not (self.is_established or self.is_released)
         self.is_released = True
         self.changed.notify()
+        if was_undecided:
+            self.on_outcome()
 
     async def _hold_lease(self, deadline: asyncio.TimerHandle) -> None:
         session = Session.current(self.terms.daemon_sockets)
@@ -262,8 +266,7 @@ class Negotiator(ABC):
             had_path = self._may_use_tcp or self._first_port
             if had_path and self._has_peer_got_through() and not (self.is_established or self.refused):
                 self.grant = self._lease.grant
-                self.is_established = True
-                self.changed.notify()
+                self._mark_established()
         finally:
             self.channel.lose(_GIVEN_UP)
             try:
@@ -296,8 +299,12 @@ class Negotiator(ABC):
                 self.channel.lose(detail)
                 raise _Over
             self._go_without_rdma(grant)
+        self._mark_established()
+
+    def _mark_established(self) -> None:
         self.is_established = True
         self.changed.notify()
+        self.on_outcome()
 
     def _has_peer_got_through(self) -> bool:
         return self.channel.peer_closed

@@ -17,7 +17,6 @@ from rdmad.policy.backoff import full_jitter_seconds
 from rdmad.protocol.devices import Device
 from rdmad.protocol.errors import NotFound, Problem
 from rdmad.protocol.events import Event
-from rdmad.protocol.paths import daemon_sockets
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.protocol.usage import MAX_IDS_IN_ONE_CALL
 
@@ -63,10 +62,10 @@ class Session:
         spawn(self._live())
 
     @classmethod
-    def current(cls, paths: tuple[str, ...] | None = None) -> "Session":
-        key = (asyncio.get_running_loop(), paths or daemon_sockets())
+    def current(cls, paths: tuple[str, ...]) -> "Session":
+        key = (asyncio.get_running_loop(), paths)
         if key not in sessions:
-            sessions[key] = cls(key[1])
+            sessions[key] = cls(paths)
         return sessions[key]
 
     def enter(self, tenant: Tenant) -> None:

@@ -32,7 +32,7 @@ class Signal:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._waiters: dict[Wakeup, None] = {}
+        self._waiters: dict[Wakeup, Callable[[], object] | None] = {}
 
     def notify(self) -> None:
         for waiter in self._waiters:
@@ -40,12 +40,13 @@ class Signal:
 
     def notify_now(self) -> None:
         """For the end of a callback, since their tasks run inside this call."""
-        for waiter in tuple(self._waiters):
-            waiter.wake_now()
+        for waiter, holds in tuple(self._waiters.items()):
+            if not holds or holds():
+                waiter.wake_now()
 
-    async def wait(self) -> None:
+    async def wait(self, holds: Callable[[], object] | None = None) -> None:
         waiter = Wakeup(loop=self._loop)
-        self._waiters[waiter] = None
+        self._waiters[waiter] = holds
         try:
             await waiter
         finally:
@@ -65,7 +66,7 @@ class Signal:
         timer = None if seconds is None else self._loop.call_later(seconds, give_up)
         try:
             while True:
-                await self.wait()
+                await self.wait(holds)
                 if (found := holds()) or is_late:
                     return bool(found)
         finally:

@@ -18,7 +18,6 @@ _NODES = Path("/sys/devices/system/node")
 class Credentials(NamedTuple):
     pid: int  # 0 if the process is outside our pid namespace
     uid: int
-    gid: int
 
 
 class Facts(NamedTuple):
@@ -53,7 +52,8 @@ def _user_name(uid: int) -> str | None:
 
 
 def peer_credentials(sock: socket.socket) -> Credentials:
-    return Credentials(*_CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)))
+    pid, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return Credentials(pid, uid)
 
 
 def host_memory_bytes() -> int:

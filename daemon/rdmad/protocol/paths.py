@@ -23,10 +23,10 @@ def is_private(folder: Path) -> bool:
     return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
 
 
-def daemon_sockets(named: str | os.PathLike[str] | None = None) -> tuple[str, ...]:
+def daemon_sockets() -> tuple[str, ...]:
     """The sockets that a client tries, in order."""
-    if chosen := named or os.environ.get("RDMAD_SOCKET"):
-        return (os.fspath(chosen),)
+    if chosen := os.environ.get("RDMAD_SOCKET"):
+        return (chosen,)
     # The host's daemon comes first, so that a forgotten simulator never captures real jobs.
     private = private_socket()
     return (str(SYSTEM_SOCKET), str(private)) if is_private(private.parent) else (str(SYSTEM_SOCKET),)

@@ -88,7 +88,6 @@ struct ibv_qp_attr {
 
 void **ibv_get_device_list(int *);
 void ibv_free_device_list(void **);
-const char *ibv_get_device_name(void *);
 int ibv_get_device_index(void *);
 struct ibv_context *ibv_open_device(void *);
 int ibv_close_device(struct ibv_context *);

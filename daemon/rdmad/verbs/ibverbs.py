@@ -1,8 +1,10 @@
 """The libibverbs provider. cffi releases the GIL for each call, so a worker thread really leaves the loop free."""
 
 import errno
+import functools
 import itertools
 import os
+import struct
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -166,10 +168,15 @@ def _addresses(structs: Any) -> range:
     return range(start, start + size_bytes, size_bytes // len(structs))
 
 
+@functools.cache
+def _stride(kind: str, member: str, code: str) -> slice:
+    word_bytes = struct.calcsize(code)
+    return slice(ffi.offsetof(f"struct {kind}", member) // word_bytes, None, ffi.sizeof(f"struct {kind}") // word_bytes)
+
+
 def _column(structs: bytearray, kind: str, member: str, code: Literal["Q", "I"]) -> memoryview:
     """One member of every struct in an array, so that all can be set at once."""
-    words, name = memoryview(structs).cast(code), f"struct {kind}"
-    return words[ffi.offsetof(name, member) // words.itemsize :: ffi.sizeof(name) // words.itemsize]
+    return memoryview(structs).cast(code)[_stride(kind, member, code)]
 
 
 class _Ring:

@@ -101,7 +101,8 @@ async def refuse(service: Service, caller: Caller, report: RefusalReport) -> Gra
 async def retry(service: Service, caller: Caller, retrial: Retrial) -> GrantFields:
     """Asks for RDMA again, on the blocks that the connection has. Its old QP must be gone."""
     route = _own(service, caller, retrial.id).hints.route
-    route = await service.route_to(retrial.peer or (route.peer if route else None))
+    if peer := retrial.peer or (route.peer if route else None):
+        route = await service.route_to(peer)
     record = _own(service, caller, retrial.id)
     service.broker.retry(record, route, tuple(retrial.avoid))
     return await _outcome(service, record)
@@ -125,7 +126,7 @@ async def close(service: Service, caller: Caller, which: ById) -> Empty:
 @operation("Explain", Http("POST", "/v1/explain"))
 async def explain_request(service: Service, caller: Caller, request: Hypothetical) -> Explanation:
     """Shows the ladder that a request would get now, and takes nothing. A real device may still refuse a rung."""
-    route = await service.route_to(request.peer)
+    route = await service.route_to(request.peer) if request.peer else None
     pid = request.pid or (caller.peer.pid if caller.peer and not request.holder else None)
     facts = await asyncio.to_thread(read_facts, pid) if pid else Facts()
     if request.pid and facts.started is None:
