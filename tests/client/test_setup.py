@@ -11,7 +11,7 @@ import pytest
 import uvloop
 
 import rdmad
-from rdmad.client import adapter, negotiation
+from rdmad.client import adapter, negotiation, tcp, wire
 from rdmad.client.link import Link
 from rdmad.verbs.simulated.context import Context
 from rdmad.verbs.simulated.queue_pair import QueuePair
@@ -212,3 +212,18 @@ async def test_users_can_have_a_private_daemon():
             daemon.fault("sim7", "remove")
         async with pair() as (near, _):
             assert near.grant.reason == "cgroup_limit"
+
+
+async def test_a_peer_that_names_no_frame_size_gets_the_usual_one(monkeypatch):
+    say = tcp.TcpPath.say
+
+    def say_without_it(path, message):
+        if isinstance(message, wire.Hello):
+            path._write(wire.Frame.HELLO, message.model_dump_json(exclude={"max_frame_data_bytes"}).encode())
+        else:
+            say(path, message)
+
+    monkeypatch.setattr(tcp.TcpPath, "say", say_without_it)
+    monkeypatch.setitem(tcp._LIMITS_AFTER_HELLO, wire.Frame.SEGMENT, wire.SEGMENT.size + (256 << 10))
+    async with pair() as ends:
+        await exchange(*ends, bytes(3 << 20))

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 
 import pytest
+import uvloop
 
 import rdmad
 from rdmad.client.wire import PREFIX, Record
@@ -46,8 +47,11 @@ async def test_a_cancelled_task_stays_cancelled():
     assert not seen
 
 
-def test_a_reader_that_stops_the_loop_leaves_the_connection_working(start_daemon):
-    start_daemon()
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("transport", ["rdma", "tcp"])
+def test_a_reader_can_stop_the_loop_and_leaves_the_connection_working(start_daemon, transport, new_loop):
+    if transport == "rdma":
+        start_daemon()
 
     async def read_and_stop(near, far):
         sending = asyncio.create_task(near.send(b"stop"))
@@ -59,12 +63,12 @@ def test_a_reader_that_stops_the_loop_leaves_the_connection_working(start_daemon
         async with await rdmad.listen("127.0.0.1", 0) as listener:
             return await rdmad.connect("127.0.0.1", listener.port), await listener.accept()
 
-    with asyncio.Runner() as runner:
+    with asyncio.Runner(loop_factory=new_loop) as runner:
         ends = runner.run(open_pair())
         with pytest.raises(KeyboardInterrupt):
             runner.run(read_and_stop(*ends))
         runner.run(asyncio.wait_for(exchange(*ends), 30))
-        assert [end.transport for end in ends] == ["rdma"] * 2
+        assert [end.transport for end in ends] == [transport] * 2
 
 
 async def test_the_tail_of_a_long_message_is_never_taken_for_a_message(start_daemon):

@@ -49,7 +49,7 @@ def wants_filler(defaults: Sizing) -> Callable[[Request], Wants]:
     @functools.lru_cache(MAX_WANTS_SHARED)
     def fill(*values: Any) -> Wants:
         given = {name: value for name, value in zip(_FIELDS_WANTED, values, strict=True) if value is not None}
-        asked = {"device": None, **defaults.model_dump(exclude={"queue_memory"}), **given}
+        asked = {"device": None, **defaults.model_dump(include=set(_FIELDS_WANTED)), **given}
         rung = Rung(asked.pop("send_wr"), asked.pop("recv_wr"))
         return Wants(rung=rung, floor=Rung(asked.pop("min_send_wr"), asked.pop("min_recv_wr")), **asked)
 

@@ -44,7 +44,7 @@ class Service:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
         self._ran_deadlines_at = self._loop.time()
-        self.broker = Broker(config, host_bytes, time.monotonic)  # The loop's own clock.
+        self.broker = Broker(config, host_bytes, time.monotonic)  # What loop.time() calls.
         self.books = self.broker.books
         self.books.on_deadline = self._wake_by
         self.processes = Processes(self.broker)

@@ -122,8 +122,7 @@ class Channel:
 
     def send(self, message: bytes) -> None:
         """With credit. A message enters the stream whole, so a cancelled send delivers none of it."""
-        if self.is_over or self.end_from is not None:
-            self.require_open()
+        self.require_open()
         outbox, path = self.outbox, self.path
         self._spent += len(message) + MESSAGE_COST_BYTES
         self.messages_end = outbox.end + _PREFIX_BYTES + len(message)
@@ -178,7 +177,7 @@ class Channel:
                 self.report()
 
     def wake_now(self) -> None:
-        """A path's last act after it has handed something over: lets the readers and senders that it frees go on."""
+        """Runs the readers and senders that can go on. A path must call it after it has handed anything over."""
         if self.messages:
             self._readable.notify_now()
         if self._senders_waiting and self._spent - self._peer_consumed < self._peer_window:

@@ -192,10 +192,8 @@ class Link:
 
     def on_completions(self) -> None:
         """The program's reader runs first, so that its answer does not wait for the arming."""
-        try:
-            self._poll(arm=False)
-        finally:
-            self._poll(arm=True)  # Even if the reader has stopped the loop, which may be run again.
+        self._poll(arm=False)
+        self._poll(arm=True)
 
     def _poll(self, *, arm: bool) -> None:
         if self.failure:
@@ -237,12 +235,10 @@ class Link:
         if not channel.on_whole(offset, memory[start + _WHOLE_BYTES : start + length].tobytes()):
             return False
         self._segments_taken += 1
-        try:
-            channel.wake_now()
-        finally:
-            self.on_receives_posted(peer_receives)
-            channel.on_status(received, consumed)
-            self._go_on()
+        channel.wake_now()  # `_poll` calls it again, for the senders that the credit below frees.
+        self.on_receives_posted(peer_receives)
+        channel.on_status(received, consumed)
+        self._go_on()
         return True
 
     def _take_completions(self, completions: list[Completion]) -> None:

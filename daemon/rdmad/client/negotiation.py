@@ -125,6 +125,7 @@ class Negotiator(ABC):
                 max_message_bytes=self.terms.max_message_bytes,
                 window_bytes=WINDOW_BYTES,
                 fallback=self.terms.request.fallback,
+                max_frame_data_bytes=wire.MAX_FRAME_DATA_BYTES,
             )
         )
 

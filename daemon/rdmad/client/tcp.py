@@ -49,6 +49,7 @@ class TcpPath(asyncio.Protocol):
         self._owner = owner
         self._splitter = wire.Splitter({Frame.HELLO: MAX_CONTROL_BYTES}, self._on_frame, self._on_cut_frame)
         self._segment_reached = 0
+        self._frame_data_bytes = wire.USUAL_FRAME_DATA_BYTES
         self._paused = False
         self._report_owed = False
         self._finishing = False
@@ -86,7 +87,9 @@ class TcpPath(asyncio.Protocol):
             self._owner.on_control(wire.CONTROL.validate_json(bytes(body)))
         else:
             self._splitter.limits = _LIMITS_AFTER_HELLO
-            self._owner.on_hello(wire.Hello.model_validate_json(bytes(body)))
+            hello = wire.Hello.model_validate_json(bytes(body))
+            self._frame_data_bytes = min(hello.max_frame_data_bytes, MAX_FRAME_DATA_BYTES)
+            self._owner.on_hello(hello)
 
     def _on_cut_frame(self, kind: int, start: memoryview) -> wire.Sink | None:
         """A segment's data goes on as it arrives, since gathering the frame first would cost a copy."""
@@ -147,7 +150,7 @@ class TcpPath(asyncio.Protocol):
         outbox = channel.outbox
         while outbox.cursor < outbox.end and not self._paused and not self.transport.is_closing():
             offset = outbox.cursor
-            parts = outbox.take(MAX_FRAME_DATA_BYTES)
+            parts = outbox.take(self._frame_data_bytes)
             received = channel.reported_received = channel.received
             consumed = channel.reported_consumed = channel.consumed
             header = _SEGMENT_FRAME.pack(_SEGMENT, SEGMENT.size + outbox.cursor - offset, offset, received, consumed, 0)
@@ -155,7 +158,8 @@ class TcpPath(asyncio.Protocol):
                 self.transport.write(b"".join([header, *parts]))
             else:
                 self.transport.write(b"".join([header, *parts[:-1]]))
-                self.transport.write(parts[-1])
+                if not self.transport.is_closing():
+                    self.transport.write(parts[-1])
 
     def abort(self) -> None:
         """A forked child has a copy of the socket, so closing ours alone would tell the peer nothing."""

@@ -39,7 +39,7 @@ class Signal:
             waiter.wake()
 
     def notify_now(self) -> None:
-        """For the end of a callback, since their tasks run inside this call."""
+        """Their tasks run inside this call, so it is for a callback that has put everything in order."""
         for waiter, holds in tuple(self._waiters.items()):
             if not holds or holds():
                 waiter.wake_now()

@@ -15,6 +15,7 @@ VERSIONS = [1]
 MAX_MESSAGE_BYTES = 1 << 31
 MAX_CONTROL_BYTES = 4096
 MAX_FRAME_DATA_BYTES = 2 << 20
+USUAL_FRAME_DATA_BYTES = 256 << 10  # Every peer takes this much.
 
 PREFIX = struct.Struct("<BI")  # kind, length: before each frame and each record
 SEGMENT = struct.Struct("<QQQQ")  # offset of the data, bytes received, cost consumed, receives posted
@@ -141,6 +142,7 @@ class Hello(_Message):
     max_message_bytes: int = Field(ge=0, le=MAX_MESSAGE_BYTES)
     window_bytes: int = Field(ge=1, le=1 << 40)
     fallback: bool
+    max_frame_data_bytes: int = Field(USUAL_FRAME_DATA_BYTES, ge=USUAL_FRAME_DATA_BYTES)
 
 
 class Endpoint(_Message):

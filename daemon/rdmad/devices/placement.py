@@ -11,6 +11,8 @@ from rdmad.protocol.devices import Port
 
 @dataclass(slots=True)
 class Hints:
+    """Connections may share one, so it is replaced and never changed."""
+
     route: Route | None = None
     numa_node: int | None = None
     registered_on: Device | None = None  # A connection's blocks cost no registration where they were before.

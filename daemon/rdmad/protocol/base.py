@@ -9,7 +9,9 @@ from pydantic.functional_validators import PlainValidator
 MAX_PAGE_ITEMS = 1000
 MAX_FAULTS_NAMED = 5
 
-_PLAIN_WORDS = {"extra_forbidden": "unknown field", "model_type": "should be a table of keys and values"}
+_PLAIN_WORDS = {"extra_forbidden": "unknown field"} | dict.fromkeys(
+    ("model_type", "dataclass_type"), "should be a table of keys and values"
+)
 
 
 class Input(BaseModel):

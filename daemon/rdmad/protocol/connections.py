@@ -58,7 +58,7 @@ def _check_address(value: object) -> IPv4Address | IPv6Address:
     with contextlib.suppress(ValueError):
         if isinstance(value, str) and len(value) <= MAX_ADDRESS_CHARACTERS:
             return _parse_address(value)
-    raise ValueError("should be an IP address, as text")
+    raise ValueError('should be an IP address, such as "192.0.2.1"')
 
 
 PeerAddress = Annotated[

@@ -21,11 +21,19 @@ class Wakeup(asyncio.Future[None]):
             self.set_result(None)
 
     def wake_now(self) -> None:
-        """The task goes on inside this call, so make it a callback's last act. Inside a task it is only `wake`."""
+        """The task goes on inside this call, so all that it can reach must be in order. In a task, it is `wake`."""
         if not self._sleeper or self.done() or asyncio.current_task(self.get_loop()):
             self.wake()
             return
         resume, context = self._sleeper
         self.remove_done_callback(resume)
         self.set_result(None)
-        context.run(resume, self)
+        try:
+            context.run(resume, self)
+        except (SystemExit, KeyboardInterrupt) as stop:
+            # A task lets only these through. The callback must finish, and uvloop's transports would swallow them.
+            self.get_loop().call_soon(_raise, stop)
+
+
+def _raise(error: BaseException) -> None:
+    raise error
