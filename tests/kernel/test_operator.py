@@ -20,23 +20,7 @@ NOBODY = 65534
 
 @contextlib.contextmanager
 def perftest_pair(device, address, **options):
-    common = [
-        "ib_send_bw",
-        "-d",
-        device,
-        "-x",
-        "1",
-        "-F",
-        "-s",
-        "64",
-        "-t",
-        "1",
-        "-r",
-        "16",
-        "-q",
-        "3",
-        "--run_infinitely",
-    ]
+    common = f"ib_send_bw -d {device} -x 1 -F -s 64 -t 1 -r 16 -q 3 --run_infinitely".split()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(common, **quiet, **options) as server, contextlib.ExitStack() as stack:
         stack.callback(server.kill)
