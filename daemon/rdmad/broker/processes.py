@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rdmad.broker.broker import Broker
 from rdmad.broker.records import Holder
+from rdmad.host import linux
 from rdmad.host.process import Credentials, Facts, read_facts
 from rdmad.protocol.errors import Unavailable
 
@@ -57,7 +58,7 @@ class Processes:
 
     def _watch(self, pid: int, uid: int) -> _Watched:
         try:
-            pidfd = os.pidfd_open(pid)
+            pidfd = linux.pidfd_open(pid)
         except OSError as error:
             raise Unavailable(f"the daemon cannot watch the caller's process: {error}") from error
         try:

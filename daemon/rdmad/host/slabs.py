@@ -8,6 +8,7 @@ import os
 from collections import deque
 from typing import NamedTuple
 
+from rdmad.host import linux
 from rdmad.protocol.connections import SLAB_BYTES
 
 REFILL_RETRY_SECONDS = 5
@@ -21,12 +22,12 @@ class SlabMemory(NamedTuple):
 
 
 def _make(flags: int, *, faulted_in: bool = True) -> int:
-    descriptor = os.memfd_create("rdmad-slab", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
+    descriptor = linux.memfd_create(b"rdmad-slab", linux.MFD_CLOEXEC | linux.MFD_ALLOW_SEALING | flags)
     try:
         os.ftruncate(descriptor, SLAB_BYTES)
         if faulted_in:
             os.posix_fallocate(descriptor, 0, SLAB_BYTES)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(descriptor, linux.F_ADD_SEALS, linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_SEAL)
     except OSError:
         os.close(descriptor)
         raise
@@ -36,7 +37,7 @@ def _make(flags: int, *, faulted_in: bool = True) -> int:
 def make_slab(huge_pages: bool) -> SlabMemory:
     if huge_pages:
         with contextlib.suppress(OSError):
-            return SlabMemory(_make(os.MFD_HUGETLB | os.MFD_HUGE_2MB), huge=True)
+            return SlabMemory(_make(linux.MFD_HUGETLB | linux.MFD_HUGE_2MB), huge=True)
     return SlabMemory(_make(0), huge=False)
 
 
