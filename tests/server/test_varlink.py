@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from rdmad.host import linux
 from tests.support.daemon import Daemon, eventually, hold
+
+F_GET_SEALS = 1034
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +33,7 @@ def test_a_slab_is_a_sealed_memfd_and_the_reserve_is_refilled(daemon):
     (descriptor,) = line.descriptors
     status = os.fstat(descriptor)
     assert status.st_size == status.st_blocks * 512 == 2 << 20
-    assert fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+    assert fcntl.fcntl(descriptor, F_GET_SEALS) & linux.F_SEAL_SHRINK
     eventually(lambda: daemon.get("/v1/pool")["reserve_bytes"] == 4 << 20)
     kept = [each for each in Path(f"/proc/{daemon.process.pid}/fd").iterdir() if "memfd" in str(each.resolve())]
     assert len(kept) == 2
