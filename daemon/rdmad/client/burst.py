@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 # From one to two times this many leave one by one, before a turn of the loop counts as a burst.
 MESSAGES_BEFORE_BURST = 16
-MAX_HELD_BYTES = 128 << 10
+MAX_HELD_BYTES = 256 << 10
 # A sender that computes between its messages, and never yields to the loop, is in no burst.
 MAX_HELD_SECONDS = 0.001
 
