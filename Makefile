@@ -34,7 +34,7 @@ test-adapter: $(INSTALLED)
 	$(BIN)/pytest --device '$(DEVICE)' --address '$(ADDRESS)'
 
 soak: $(INSTALLED)
-	$(BIN)/python -m tests.simulation.world $(or $(STEPS),10000000)
+	$(BIN)/python -m tests.simulation.world $(or $(STEPS),10000000) $(SEED)
 
 churn: $(INSTALLED)
 	$(BIN)/python -m tests.simulation.churn $(or $(MINUTES),30)
