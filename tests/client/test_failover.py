@@ -135,7 +135,8 @@ async def test_cuts_at_random_points_lose_repeat_and_reorder_nothing(start_daemo
     def post_and_maybe_cut(link, first, count, last_length):
         post(link, first, count, last_length)
         if (count > 1 or last_length > SEGMENT.size) and rng.random() < 0.1 and not link.failure:
-            cuts["in a message"] += 1
+            # Small messages are cut too, but only long ones count.
+            cuts["in a message"] += count > 1 or last_length > SEGMENT.size + 4000
             cut(link)
 
     async def connect_and_maybe_cut(link, *arguments):

@@ -135,7 +135,7 @@ async def test_traffic_calls_neither_pool_nor_daemon_and_works_out_no_address(st
             sys.setprofile(None)
             daemon.process.send_signal(signal.SIGCONT)
     ours = [code for code in called if "/rdmad/" in code.co_filename and "/verbs/simulated/" not in code.co_filename]
-    modules = {code.co_filename.rpartition("/rdmad/")[2].rpartition("/")[2].removesuffix(".py") for code in ours}
+    modules = {code.co_filename.rpartition("/rdmad/")[2].removeprefix("client/").removesuffix(".py") for code in ours}
     assert {"connection", "channel", "link"} <= modules
     assert modules <= {
         "connection",
@@ -145,7 +145,7 @@ async def test_traffic_calls_neither_pool_nor_daemon_and_works_out_no_address(st
         "link",
         "station",
         "waiting",
-        "wakeup",
+        "protocol/wakeup",
         "tcp",
         "negotiation",
     }
