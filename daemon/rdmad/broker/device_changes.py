@@ -1,5 +1,6 @@
 """What becomes of connections when a device or a port changes."""
 
+import functools
 from dataclasses import replace
 
 from rdmad.broker import health
@@ -43,9 +44,11 @@ class DeviceChanges:
 
     def device_renamed(self, device: Device, old_name: str) -> None:
         post = self._books.posts[device.id]
+        # Connections that shared their wants go on sharing them, so that each is encoded only once.
+        renamed = functools.cache(functools.partial(replace, device=device.name))
         for record in self._books.records.values():
             if record.wants.device == old_name:
-                record.wants = replace(record.wants, device=device.name)
+                record.wants = renamed(record.wants)
                 self._books.changed[record] = None
         self._books.store()
         self._forget_steps(old_name)

@@ -117,8 +117,11 @@ class Channel:
                 self.error or ("the peer has closed the connection" if self.peer_closed else "the connection is closed")
             )
 
+    def _is_window_open(self) -> bool:
+        return self._spent - self._peer_consumed < self._peer_window
+
     def has_credit(self) -> bool:
-        return not self._senders_waiting and self._spent - self._peer_consumed < self._peer_window
+        return not self._senders_waiting and self._is_window_open()
 
     def send(self, message: bytes) -> None:
         """With credit. A message enters the stream whole, so a cancelled send delivers none of it."""
@@ -137,7 +140,7 @@ class Channel:
         self._senders_waiting += 1
         try:
             async with self._send_turn:
-                while self._spent - self._peer_consumed >= self._peer_window:
+                while not self._is_window_open():
                     self.require_open()
                     await self._credited.wait()
         finally:
@@ -180,7 +183,7 @@ class Channel:
         """Runs the readers and senders that can go on. A path must call it after it has handed anything over."""
         if self.messages:
             self._readable.notify_now()
-        if self._senders_waiting and self._spent - self._peer_consumed < self._peer_window:
+        if self._senders_waiting and self._is_window_open():
             self._credited.notify_now()
 
     def on_whole(self, offset: int, message: bytes) -> bool:

@@ -121,18 +121,18 @@ class Link:
     def pump(self) -> None:
         outbox, payload_bytes = self._channel.outbox, self._payload_bytes
         while (offset := outbox.cursor) < outbox.end and not self.failure:
-            room = min(self._peer_receives_posted - self._segments_sent, self.slots - self.posted + self.retired)
-            if room <= 0:
+            if (room := self._room()) <= 0:
                 return
             parts = outbox.take(min(room, MAX_POST_BYTES // payload_bytes + 1) * payload_bytes)
             self._fill(offset, parts[0] if len(parts) == 1 else b"".join(parts))
 
-    def _has_room(self) -> bool:
-        return self._segments_sent < self._peer_receives_posted and self.posted - self.retired < self.slots
+    def _room(self) -> int:
+        """Segments that have both a credit and a slot."""
+        return min(self._peer_receives_posted - self._segments_sent, self.slots - self.posted + self.retired)
 
     def send_whole(self, message: bytes) -> bool:
         length = _WHOLE_BYTES + len(message)
-        if length > self._segment_bytes or not self._has_room():
+        if length > self._segment_bytes or self._room() <= 0:
             return False
         channel, blocks = self._channel, self.queues.sends
         slot = self._segments_sent % blocks.count
@@ -144,7 +144,7 @@ class Link:
         return True
 
     def report(self) -> bool:
-        if self._peer_depth < MIN_DEPTH_FOR_REPORTS or not self._has_room():
+        if self._peer_depth < MIN_DEPTH_FOR_REPORTS or self._room() <= 0:
             return False
         self._fill(0, b"")
         return True

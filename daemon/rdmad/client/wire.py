@@ -67,16 +67,19 @@ class Splitter:
         self.limits = limits
         self._on_body = on_body
         self._on_cut = on_cut
-        self.is_between_bodies = True
         self._prefix = b""
         self._sink: Sink | None = None
         self._body: io.BytesIO | None = None
         self._kind = 0
         self._missing = 0
 
+    @property
+    def is_between_bodies(self) -> bool:
+        return not (self._prefix or self._sink)
+
     def feed(self, data: bytes | memoryview) -> None:
         view = memoryview(self._prefix + data if self._prefix else data)
-        self._prefix, self.is_between_bodies = b"", False
+        self._prefix = b""
         at, end = 0, len(view)
         if self._sink:
             at = min(self._missing, end)
@@ -101,7 +104,6 @@ class Splitter:
                     self._sink(view[start:])
                 return
             self._on_body(kind, view[start:at])
-        self.is_between_bodies = at == end
         if at < end:
             self._prefix = bytes(view[at:])
             if self._prefix[0] not in self.limits:

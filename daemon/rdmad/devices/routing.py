@@ -5,7 +5,8 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 from rdmad.host import routes
-from rdmad.policy.gids import IpAddress, Route, plain
+from rdmad.policy.gids import IpAddress, Route
+from rdmad.protocol.devices import plain
 
 MAX_ROUTES_CACHED = 4096
 # A route only improves placement, so a grant does not wait long for it.

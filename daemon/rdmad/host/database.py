@@ -105,10 +105,15 @@ class Database:
                 # One statement is a transaction of its own. For bytes, sqlite3 would first look for an adapter.
                 self._cursor.execute(_SAVE, (saved[0][0], bytearray(saved[0][1])))
                 return
-            db.execute("BEGIN")
-            db.executemany("DELETE FROM connections WHERE serial = ?", deleted)
-            db.executemany(_SAVE, saved)
-            db.executemany("REPLACE INTO port_downs VALUES (?, ?, ?)", [(*key, at) for key, at in port_downs.items()])
+            if len(saved) + len(deleted) + len(port_downs) > 1:
+                db.execute("BEGIN")
+            if deleted:
+                db.executemany("DELETE FROM connections WHERE serial = ?", deleted)
+            if saved:
+                db.executemany(_SAVE, saved)
+            if port_downs:
+                downs = [(*key, at) for key, at in port_downs.items()]
+                db.executemany("REPLACE INTO port_downs VALUES (?, ?, ?)", downs)
             db.commit()
         except sqlite3.Error:
             db.rollback()

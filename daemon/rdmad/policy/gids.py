@@ -5,7 +5,7 @@ from functools import partial
 from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
 
-from rdmad.protocol.devices import Gid, Port
+from rdmad.protocol.devices import Gid, Port, plain
 
 IpAddress = IPv4Address | IPv6Address
 
@@ -16,11 +16,6 @@ class Route(NamedTuple):
     peer: IpAddress
     netdev: str | None = None
     source: IpAddress | None = None
-
-
-def plain(address: IpAddress) -> IpAddress:
-    """An IPv4-mapped address as the IPv4 address that it stands for."""
-    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
 
 
 def is_routable(gid: Gid) -> bool:

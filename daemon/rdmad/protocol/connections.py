@@ -48,7 +48,7 @@ BlockSize = Annotated[
 ]
 
 
-# Parsing an address takes as long as a whole grant, and the same peers come again and again.
+# Parsing an address is slow, and the same peers come again and again.
 _parse_address = functools.lru_cache(MAX_ADDRESSES_CACHED)(ip_address)
 
 

@@ -16,6 +16,11 @@ ProfileName = Literal["mlx5", "mlx4", "irdma", "mana", "efa", "rxe", "pvrdma", "
 DeviceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}$")]
 
 
+def plain(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
+    """An IPv4-mapped address as the IPv4 address that it stands for."""
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
 class Gid(Output):
     index: int
     address: IPv6Address
@@ -32,7 +37,7 @@ class Gid(Output):
 
     @functools.cached_property
     def plain_address(self) -> IPv4Address | IPv6Address:
-        return self.address.ipv4_mapped or self.address
+        return plain(self.address)
 
     @functools.cached_property
     def is_link_local(self) -> bool:

@@ -145,8 +145,7 @@ class CompletionQueue(_Handle, interface.CompletionQueue):
         self._siblings[cq] = self
 
     def arm(self) -> None:
-        if result := self._notify(self.pointer, 0):
-            raise _error(result)
+        _check(self._notify(self.pointer, 0))
 
     def poll(self) -> list[Completion]:
         count = self._poll(self.pointer, POLL_BATCH, self._entries)
@@ -306,8 +305,7 @@ class QueuePair(_Handle, interface.QueuePair):
             result = self._post_send(self.pointer, ring.requests + first, self._rejected)
             before.next = after
         ring.lengths[slot] = ring.length
-        if result:
-            raise _error(result)
+        _check(result)
 
     def post_transfers(
         self, write: bool, pieces: Sequence[Piece], local: Block, remote_address: int, rkey: int, wr_id: int
