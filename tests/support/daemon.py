@@ -28,6 +28,11 @@ def eventually(check, seconds=PATIENCE_SECONDS):
     return result
 
 
+def environment(code=None, **more):
+    """For a process that imports rdmad from `code`, or else from this checkout."""
+    return os.environ | ({"PYTHONPATH": str(code)} if code else {}) | more
+
+
 def device(name="sim0", profile="mlx5", **settings):
     """One [[simulate.device]] table."""
     lines = [f"{key} = {json.dumps(value)}" for key, value in {"name": name, "profile": profile, **settings}.items()]
@@ -78,7 +83,9 @@ class Varlink:
 
 
 class Daemon:
-    def __init__(self, config="", *flags, simulate=True, token=None, preexec_fn=None):
+    def __init__(self, config="", *flags, simulate=True, token=None, preexec_fn=None, code=None):
+        """`code` is a folder with another release's package. It may be changed between starts."""
+        self.code = code
         # Not pytest's own folder, whose path can be too long for a socket.
         self.folder = Path(tempfile.mkdtemp(prefix="rdmad-test-"))
         self.socket = str(self.folder / "rdmad.sock")
@@ -103,7 +110,9 @@ class Daemon:
 
     def start(self):
         with (self.folder / "log").open("w") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, preexec_fn=self._preexec_fn)
+            self.process = subprocess.Popen(
+                self._command, stdout=log, stderr=log, preexec_fn=self._preexec_fn, env=environment(self.code)
+            )
 
         def ready():
             assert self.process.poll() is None, self.log

@@ -1,0 +1,137 @@
+"""A released library and today's, against each other and against each other's daemon."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.daemon import device, environment, eventually
+
+pytestmark = pytest.mark.timeout(300)
+
+
+class Peer:
+    def __init__(self, stack, code, daemon):
+        self.process = stack.enter_context(
+            subprocess.Popen(
+                [sys.executable, Path(__file__).with_name("peer.py")],
+                env=environment(code, RDMAD_SOCKET=daemon.socket),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+        )
+        stack.callback(self.process.kill)
+
+    def tell(self, *order):
+        print(json.dumps(order), file=self.process.stdin, flush=True)
+
+    def answer(self):
+        answer = json.loads(self.process.stdout.readline())
+        assert "error" not in answer, answer["error"]
+        return answer["result"]
+
+    def ask(self, *order):
+        self.tell(*order)
+        return self.answer()
+
+
+@pytest.fixture
+def join():
+    """Gives the connector and the acceptor. Each is named by its code and its daemon."""
+    with contextlib.ExitStack() as stack:
+
+        def join(connector, acceptor, **options):
+            near, far = Peer(stack, *connector), Peer(stack, *acceptor)
+            near.tell("connect", far.ask("listen", options), options)
+            far.ask("accept")
+            near.answer()
+            return near, far
+
+        yield join
+
+
+def all_do(ends, *order):
+    for end in ends:
+        end.tell(*order)
+    return [end.answer() for end in ends]
+
+
+def wait_until_on(transport, ends):
+    eventually(
+        lambda: all((each["transport"], each["state"]) == (transport, "active") for each in all_do(ends, "grant"))
+    )
+
+
+def mixed(old_role, released, daemon):
+    return [(released if role == old_role else None, daemon) for role in ("connector", "acceptor")]
+
+
+@pytest.mark.parametrize("fallback", [True, False])
+@pytest.mark.parametrize("old_role", ["connector", "acceptor"])
+@pytest.mark.parametrize("old_daemon", [False, True], ids=["new daemon", "old daemon"])
+def test_messages_and_windows_come_through_failovers(start_daemon, released, join, old_daemon, old_role, fallback):
+    daemon = start_daemon(device(), code=released if old_daemon else None)
+    ends = join(*mixed(old_role, released, daemon), fallback=fallback)
+    assert [each["transport"] for each in all_do(ends, "grant")] == ["rdma"] * 2
+    tokens, value = all_do(ends, "expose"), 0
+
+    def use_windows():
+        nonlocal value
+        assert [end.ask("fill", token, value + 1) for end, token in zip(ends, tokens[::-1], strict=True)] == [value] * 2
+        value += 1
+        assert all_do(ends, "exposed") == [[value]] * 2
+
+    for round_number, fault in enumerate(["port_down", "remove"], 1):
+        use_windows()
+        for end in ends:
+            end.tell("trade", 60)
+        daemon.fault("sim0", fault)
+        if not fallback:
+            daemon.fault("sim0", "restore")
+        assert [end.answer() for end in ends] == [60 * round_number] * 2
+        if fallback:
+            wait_until_on("tcp", ends)
+            use_windows()
+            daemon.fault("sim0", "restore")
+        wait_until_on("rdma", ends)
+    use_windows()
+    all_do(ends, "close")
+    eventually(daemon.is_empty)
+
+
+@pytest.mark.parametrize("served_by", ["sim0", "absent"])
+@pytest.mark.parametrize("old_role", ["connector", "acceptor"])
+def test_what_either_sends_before_it_closes_arrives(start_daemon, released, join, old_role, served_by):
+    daemon = start_daemon(device())
+    for order in (1, -1):
+        sender, receiver = join(*mixed(old_role, released, daemon), device=served_by)[::order]
+        sender.ask("send", 12)
+        sender.ask("close")
+        assert receiver.ask("receive_rest") == 12
+        receiver.ask("close")
+    eventually(daemon.is_empty)
+
+
+@pytest.mark.parametrize("old_role", ["connector", "acceptor"])
+def test_connections_outlive_an_upgrade_of_the_daemon(start_daemon, released, join, old_role):
+    daemon = start_daemon(device(), code=released)
+    ends = join(*mixed(old_role, released, daemon))
+    all_do(ends, "expose")
+    before = daemon.get("/v1/connections")["items"]
+    daemon.kill()
+    daemon.code = None
+    daemon.start()
+    eventually(lambda: [each["registered_bytes"] > 0 for each in daemon.get("/v1/holders")["items"]] == [True] * 2)
+    assert daemon.get("/v1/connections")["items"] == before
+    daemon.fault("sim0", "port_down")
+    wait_until_on("tcp", ends)
+    daemon.fault("sim0", "port_up")
+    wait_until_on("rdma", ends)
+    assert all_do(ends, "trade", 12) == [12] * 2
+    assert [each["id"] for each in daemon.get("/v1/connections")["items"]] == [each["id"] for each in before]
+    all_do(ends, "close")
+    eventually(daemon.is_empty)
