@@ -48,10 +48,10 @@ class Books(RuleBasedStateMachine):
         self.bench = Bench(CONFIG)
 
     def pick(self, number):
-        records = list(self.bench.books.records.values())
-        return records[number % len(records)]
+        bookings = list(self.bench.books.bookings.values())
+        return bookings[number % len(bookings)]
 
-    has_records = precondition(lambda self: self.bench.books.records)
+    has_bookings = precondition(lambda self: self.bench.books.bookings)
 
     @rule(
         holder=st.sampled_from(["x", "y", 1, 2]),
@@ -75,32 +75,32 @@ class Books(RuleBasedStateMachine):
                 **flags,
             )
 
-    @has_records
+    @has_bookings
     @rule(number=picks, rounded=st.sampled_from([None, 4096]))
     def confirm(self, number, rounded):
         with contextlib.suppress(Conflict):
             self.bench.confirm(self.pick(number), send_wr=rounded)
 
-    @has_records
+    @has_bookings
     @rule(number=picks, report=reports)
     def refuse(self, number, report):
         with contextlib.suppress(Conflict):
             self.bench.refuse(self.pick(number), **report)
 
-    @has_records
+    @has_bookings
     @rule(number=picks)
     def retry(self, number):
         with contextlib.suppress(Conflict):
             self.bench.broker.retry(self.pick(number))
 
-    @has_records
+    @has_bookings
     @rule(number=picks)
     def fetch_slabs(self, number):
-        record = self.pick(number)
-        for run in record.holding.runs:
-            run[0].fetched = record.holder.pid is not None
+        booking = self.pick(number)
+        for run in booking.holding.runs:
+            run[0].fetched = booking.holder.pid is not None
 
-    @has_records
+    @has_bookings
     @rule(number=picks)
     def close(self, number):
         self.bench.broker.close(self.pick(number))
@@ -122,9 +122,9 @@ class Books(RuleBasedStateMachine):
     def the_books_add_up_within_their_budgets(self):
         self.bench.audit()
         assert all(holder.account.locked_bytes <= MEMLOCK_BYTES for holder in self.bench.books.holders.values())
-        for record in self.bench.books.records.values():
-            if record.state:
-                grant = self.bench.show(record)
+        for booking in self.bench.books.bookings.values():
+            if booking.is_shown:
+                grant = self.bench.show(booking)
                 assert (grant.reason is not None) == (grant.transport == "tcp")
 
     def teardown(self):

@@ -17,14 +17,14 @@ def test_a_port_flap_interrupts_and_restores():
 
 def test_a_connection_keeps_its_blocks_on_tcp_and_returns_on_them():
     bench = Bench(device())
-    record = bench.open()
-    extents = bench.show(record).extents
+    booking = bench.open()
+    extents = bench.show(booking).extents
     bench.fault("sim0", "port_down")
-    bench.refuse(record)
-    assert (bench.show(record).reason, bench.show(record).extents) == ("port_down", extents)
+    bench.refuse(booking)
+    assert (bench.show(booking).reason, bench.show(booking).extents) == ("port_down", extents)
     bench.fault("sim0", "port_up")
-    bench.broker.retry(record)
-    grant = bench.show(record)
+    bench.broker.retry(booking)
+    grant = bench.show(booking)
     assert (grant.transport, grant.extents, len(grant.attempts), grant.detail) == (
         "rdma",
         extents,
@@ -35,10 +35,10 @@ def test_a_connection_keeps_its_blocks_on_tcp_and_returns_on_them():
 
 def test_the_other_port_of_the_same_device_is_tried():
     bench = Bench(device(ports=2))
-    record = bench.open()
+    booking = bench.open()
     bench.fault("sim0", "port_down", port=1)
-    bench.refuse(record)
-    assert (record.state, record.seat.port, bench.books.ledger.registrations_made) == ("active", 2, 1)
+    bench.refuse(booking)
+    assert (booking.state, booking.placement.port, bench.books.ledger.registrations_made) == ("active", 2, 1)
 
 
 def test_a_removal_announced_twice_frees_once_and_spares_a_processs_blocks():
@@ -47,7 +47,7 @@ def test_a_removal_announced_twice_frees_once_and_spares_a_processs_blocks():
     bench.fault("sim0", "remove")
     bench.fault("sim0", "remove")
     bench.audit()
-    assert [bench.show(record).reason for record in (leased, process)] == ["no_device"] * 2
+    assert [bench.show(booking).reason for booking in (leased, process)] == ["no_device"] * 2
     assert (bool(leased.holding.runs), bool(process.holding.runs)) == (False, True)
     assert (strict.state, strict.on_tcp) == ("interrupted", False)
     assert [event.kind for event in bench.events] == ["device_removed"]
@@ -59,17 +59,17 @@ def test_a_lapsed_offer_frees_its_slot_but_not_a_processs_blocks():
     leased, process = bench.open(will_confirm=True), bench.open(1, will_confirm=True)
     bench.advance(15)
     bench.audit()
-    assert [bench.show(record).reason for record in (leased, process)] == ["offer_lapsed"] * 2
+    assert [bench.show(booking).reason for booking in (leased, process)] == ["offer_lapsed"] * 2
     assert (bool(leased.holding.runs), bool(process.holding.runs)) == (False, True)
 
 
 def test_a_renamed_device_keeps_its_guid_its_rules_and_its_connections():
     bench = Bench(device("hfi1_0", "rdmavt"))
-    record = bench.open(device="hfi1_0")
-    before = bench.show(record)
+    booking = bench.open(device="hfi1_0")
+    before = bench.show(booking)
     bench.fault("hfi1_0", "rename", new_name="mlx5_9")
-    bench.broker.retry(record)
-    after = bench.show(record)
+    bench.broker.retry(booking)
+    after = bench.show(booking)
     assert (after.device, after.device_id, after.gid, after.inline, after.state) == (
         "mlx5_9",
         before.device_id,
@@ -86,7 +86,7 @@ def test_holders_are_admitted_in_turn():
     bench.confirm(crowd[0])
     bench.confirm(crowd[1])
     assert single.state == "offered"
-    assert [record.state for record in crowd[:6]] == ["active"] * 2 + ["offered"] * 3 + [None]
+    assert [booking.state for booking in crowd[:6]] == ["active"] * 2 + ["offered"] * 3 + ["new"]
 
 
 def test_the_wait_for_a_slot_is_bounded_and_ends_in_busy():

@@ -6,8 +6,8 @@ from tests.support.bench import Bench
 from tests.support.daemon import device
 
 
-def depths(record):
-    return tuple(record.seat.rung) if record.seat else record.cause.reason
+def depths(booking):
+    return tuple(booking.placement.rung) if booking.placement else booking.cause.reason
 
 
 def test_a_tiny_memlock_limit_is_named_with_its_value_and_the_need():
@@ -27,10 +27,10 @@ def test_a_pool_larger_than_memlock_starts_smaller():
 def test_a_failed_registration_is_blamed_on_memlock_only_when_the_process_is_at_its_limit():
     bench = Bench(device())
     for pinned_bytes, reason in ((7 << 20, "memlock"), (0, "no_memory")):
-        record = bench.open(1, will_confirm=True)
-        record.holder.facts = Facts(memlock_limit_bytes=8 << 20, pinned_bytes=pinned_bytes)
-        bench.refuse(record, errno="ENOMEM", stage="register")
-        assert record.cause.reason == reason
+        booking = bench.open(1, will_confirm=True)
+        booking.holder.facts = Facts(memlock_limit_bytes=8 << 20, pinned_bytes=pinned_bytes)
+        bench.refuse(booking, errno="ENOMEM", stage="register")
+        assert booking.cause.reason == reason
 
 
 def test_one_memlock_account_covers_all_of_a_holders_devices():
@@ -43,10 +43,10 @@ def test_one_memlock_account_covers_all_of_a_holders_devices():
 def test_a_hidden_cap_on_work_requests_shrinks_later_connections_until_all_close():
     bench = Bench(device(max_total_wr=4096))
     first = bench.open(send_wr=512, recv_wr=512)
-    records = [first, *(bench.open(send_wr=1024, recv_wr=1024) for _ in range(3))]
-    assert [depths(record) for record in records] == [(512, 512), (1024, 1024), (512, 512), "no_memory"]
-    for record in records:
-        bench.broker.close(record)
+    bookings = [first, *(bench.open(send_wr=1024, recv_wr=1024) for _ in range(3))]
+    assert [depths(booking) for booking in bookings] == [(512, 512), (1024, 1024), (512, 512), "no_memory"]
+    for booking in bookings:
+        bench.broker.close(booking)
     assert depths(bench.open(send_wr=1024, recv_wr=1024)) == (1024, 1024)
 
 
@@ -67,23 +67,23 @@ def test_the_queue_budget_counts_what_the_driver_rounds_to():
 
 def test_real_caps_beyond_the_budget_give_the_next_rung():
     bench = Bench('sizing.queue_memory = "1MiB"\n' + device())
-    record = bench.open(will_confirm=True)
-    bench.confirm(record, send_wr=8192)
-    assert (record.state, depths(record), record.cause.reason) == ("offered", (32, 96), "queue_budget")
+    booking = bench.open(will_confirm=True)
+    bench.confirm(booking, send_wr=8192)
+    assert (booking.state, depths(booking), booking.cause.reason) == ("offered", (32, 96), "queue_budget")
 
 
 def test_a_full_qp_table_is_not_halved_and_unmanaged_qps_count():
     bench = Bench(device(max_qp=3))
     bench.simulator.devices["sim0"].account.unmanaged_qps = 1
-    records = [bench.open() for _ in range(3)]
-    assert [depths(record) for record in records] == [(64, 192), (64, 192), "qp_count"]
-    assert len(records[2].steps) == 1
+    bookings = [bench.open() for _ in range(3)]
+    assert [depths(booking) for booking in bookings] == [(64, 192), (64, 192), "qp_count"]
+    assert len(bookings[2].steps) == 1
 
 
 def test_ten_thousand_rings_come_from_four_regions():
     bench = Bench(device(max_mr=4))
-    records = [bench.open(send_wr=4, recv_wr=8, block_size=64) for _ in range(10_000)]
-    assert {depths(record) for record in records} == {(4, 8)}
+    bookings = [bench.open(send_wr=4, recv_wr=8, block_size=64) for _ in range(10_000)]
+    assert {depths(booking) for booking in bookings} == {(4, 8)}
     assert bench.books.ledger.registrations_made == 4
     assert depths(bench.open()) == "no_memory"
 
@@ -100,31 +100,31 @@ def test_a_holder_that_drains_the_pool_is_refused_at_once_and_takes_nothing_from
 
 def test_scattered_free_blocks_make_a_ring():
     bench = Bench(device())
-    records = [bench.open(send_wr=4, recv_wr=4) for _ in range(64)]
-    for record in records[::2]:
-        bench.broker.close(record)
+    bookings = [bench.open(send_wr=4, recv_wr=4) for _ in range(64)]
+    for booking in bookings[::2]:
+        bench.broker.close(booking)
     assert len(bench.show(bench.open()).extents) == 32
     assert bench.books.ledger.slabs_made == 1
 
 
 def test_abandoned_leases_lapse_with_no_further_call():
     bench = Bench(device())
-    records = [bench.open(ttl_seconds=300) for _ in range(1000)]
+    bookings = [bench.open(ttl_seconds=300) for _ in range(1000)]
     bench.advance(299)
-    bench.broker.renew(records[0], None)
+    bench.broker.renew(bookings[0], None)
     bench.advance(1)
-    assert list(bench.books.records.values()) == records[:1]
+    assert list(bench.books.bookings.values()) == bookings[:1]
     bench.advance(299)
     bench.assert_empty()
 
 
 def test_empty_slabs_are_kept_briefly_and_then_given_back():
     bench = Bench(device())
-    record = bench.open(1, block_size=32768)
-    slabs = [slab for slab, _, _ in record.holding.runs]
+    booking = bench.open(1, block_size=32768)
+    slabs = [slab for slab, _, _ in booking.holding.runs]
     for slab in slabs:
         slab.fetched = True
-    bench.broker.close(record)
+    bench.broker.close(booking)
     assert bench.books.ledger.slabs.used_bytes == 2 * SLAB_BYTES
     bench.advance(5)
     assert bench.books.ledger.slabs.used_bytes == 0

@@ -25,7 +25,7 @@ def doctor(*arguments):
 @pytest.fixture
 async def judge():
     service = Service(Config(), simulate=True)
-    devices = [views.device(service.broker, post) for post in service.books.posts.values()]
+    devices = [views.device(service.broker, booked) for booked in service.books.devices.values()]
 
     def judge(host=None, **facts):
         holders = [holder_views.holder(Entry(1, "pid:7", None, Sighting(1, 7, Facts(command="train", **facts))))]

@@ -62,7 +62,7 @@ async def test_netlink_tells_of_a_removal_while_sysfs_still_shows_the_device(hos
     first = await host.grant()
     del host.links[1]
     assert (await host.grant()).reason == "no_device"
-    assert host.bench.show(host.bench.books.records[first.id]).reason == "no_device"
+    assert host.bench.show(host.bench.books.bookings[first.id]).reason == "no_device"
     assert host.open_contexts == 0
 
 
@@ -73,7 +73,7 @@ async def test_a_rename_keeps_the_driver_and_the_connections(host):
     host.links[1] = host.links[1]._replace(name="opap129s")
     second = await host.grant()
     assert (second.device, second.device_id, second.inline) == ("opap129s", first.device_id, 0)
-    assert host.bench.show(host.bench.books.records[first.id]).state == "active"
+    assert host.bench.show(host.bench.books.bookings[first.id]).state == "active"
 
 
 async def test_gid_slots_that_fail_to_read_are_passed_over(host):

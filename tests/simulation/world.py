@@ -72,7 +72,7 @@ class World:
         self.done = Counter()
         self._state_dir = state_dir
         self._config = config_text(256, 8192, 6000, 3000)
-        self._records = []  # Closed ones are weeded out when they are drawn.
+        self._bookings = []  # Closed ones are weeded out when they are drawn.
         self._offers = []
         self._owned = Counter()  # Our own map of each slab's taken blocks, kept apart from the pool's.
         self._runs = {}
@@ -98,25 +98,25 @@ class World:
             row = ROW.validate_json(text)
             restore(bench.broker, bench.holder(row[2][1] or row[2][0]), serial, row, self._stored.port_downs)
         bench.books.store()
-        self._records = list(bench.books.records.values())
-        self._offers = [record for record in self._records if record.state == "offered"]
-        self._follow_blocks(self._records)
+        self._bookings = list(bench.books.bookings.values())
+        self._offers = [booking for booking in self._bookings if booking.state == "offered"]
+        self._follow_blocks(self._bookings)
         self._levels = self._levels_now()
 
-    def _follow_blocks(self, records):
-        moved = [record for record in records if self._runs.get(record.id, ()) is not record.holding.runs]
-        for record in moved:
-            for slab, first, count in self._runs.pop(record.id, ()):
+    def _follow_blocks(self, bookings):
+        moved = [booking for booking in bookings if self._runs.get(booking.id, ()) is not booking.holding.runs]
+        for booking in moved:
+            for slab, first, count in self._runs.pop(booking.id, ()):
                 self._owned[slab.id] &= ~((1 << count) - 1 << first)
-        for record in moved:
-            for slab, first, count in record.holding.runs:
+        for booking in moved:
+            for slab, first, count in booking.holding.runs:
                 blocks = (1 << count) - 1 << first
                 assert not self._owned[slab.id] & blocks, "a block has two owners"
                 self._owned[slab.id] |= blocks
-                slab.fetched = record.holder.pid is not None
-            if record.holding.runs:
-                self._runs[record.id] = record.holding.runs
-        self._offers += [record for record in records if record.state == "offered"]
+                slab.fetched = booking.holder.pid is not None
+            if booking.holding.runs:
+                self._runs[booking.id] = booking.holding.runs
+        self._offers += [booking for booking in bookings if booking.state == "offered"]
 
     def _levels_now(self):
         ledger, (quota,) = self.bench.books.ledger, self.bench.books.quotas
@@ -132,47 +132,47 @@ class World:
         assert self._credits.free + len(self._credits.in_flight) == 4, "credits do not add up"
         assert self._mads.own == self._timeouts_unread, "a timed-out send was lost"
 
-    def _draw(self, records):
-        while records:
-            at = self.rng.randrange(len(records))
-            if records[at].id in self.bench.books.records:
-                return records[at]
-            records[at] = records[-1]
-            records.pop()
+    def _draw(self, bookings):
+        while bookings:
+            at = self.rng.randrange(len(bookings))
+            if bookings[at].id in self.bench.books.bookings:
+                return bookings[at]
+            bookings[at] = bookings[-1]
+            bookings.pop()
         return None
 
     def _open(self):
         name = self.rng.choice(HOLDERS if self.rng.random() < 0.7 else HOLDERS[:5])
         ttl_seconds = 600 if isinstance(name, str) else None
-        self._records.append(
+        self._bookings.append(
             self.bench.broker.open(self.bench.holder(name), self.rng.choice(REQUESTS), None, ttl_seconds)
         )
 
     def _settle_offer(self):
         # The rest are left to lapse.
-        if self._offers and (record := self._offers.pop(0)).state == "offered" and self.rng.random() < 0.99:
+        if self._offers and (booking := self._offers.pop(0)).state == "offered" and self.rng.random() < 0.99:
             if self.rng.random() < 0.85:
-                self.bench.broker.confirm(record, self.rng.choice(CONFIRMATIONS))
+                self.bench.broker.confirm(booking, self.rng.choice(CONFIRMATIONS))
             else:
-                self.bench.broker.refuse(record, self.rng.choice(REPORTS))
+                self.bench.broker.refuse(booking, self.rng.choice(REPORTS))
 
     def _refuse(self):
-        if record := self._draw(self._records):
-            self.bench.broker.refuse(record, self.rng.choice(REPORTS))
+        if booking := self._draw(self._bookings):
+            self.bench.broker.refuse(booking, self.rng.choice(REPORTS))
 
     def _retry(self):
-        if record := self._draw(self._records):
-            self.bench.broker.retry(record)
+        if booking := self._draw(self._bookings):
+            self.bench.broker.retry(booking)
 
     def _close(self):
-        if record := self._draw(self._records):
-            self.bench.broker.close(record)
+        if booking := self._draw(self._bookings):
+            self.bench.broker.close(booking)
 
     def _exit(self):
         self.bench.broker.holder_exited(self.bench.holder(self.rng.randint(1, 2000)))
 
     def _pin(self):
-        for device_id in list(self.bench.books.posts)[-1:]:
+        for device_id in list(self.bench.books.devices)[-1:]:
             pin = Pin(id=self.rng.choice("xy"), device_id=device_id, size_bytes=self.rng.randint(1, 4 << 20))
             self.bench.broker.pin(self.bench.holder(self.rng.randint(1, 50)), pin)
 
@@ -208,11 +208,11 @@ class World:
 
     def _restart(self):
         def blocks_by_id():
-            records = self.bench.books.records.values()
+            bookings = self.bench.books.bookings.values()
             return {
                 each.id: [(slab.id, *span) for slab, *span in each.holding.runs]
-                for each in records
-                if each.state and each.holder.pid
+                for each in bookings
+                if each.is_shown and each.holder.pid
             }
 
         before = blocks_by_id()
@@ -240,11 +240,11 @@ class World:
         self._reload(4096, 65_536, 65_536, 1_000_000)
         bench.advance(20)
         bench.advance(20)
-        for record in list(bench.books.records.values()):
-            bench.broker.retry(record)
-            if record.state == "offered":
-                bench.confirm(record)
-            assert (record.state, record.on_tcp) == ("active", False), f"no way back to RDMA: {record.cause}"
+        for booking in list(bench.books.bookings.values()):
+            bench.broker.retry(booking)
+            if booking.state == "offered":
+                bench.confirm(booking)
+            assert booking.state == "active", f"no way back to RDMA: {booking.cause}"
         for holder in [holder for holder in bench.books.holders.values() if holder.pid]:
             bench.broker.holder_exited(holder)
         bench.advance(601)

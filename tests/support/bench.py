@@ -32,11 +32,11 @@ class Bench:
     def open(self, holder="http", route=None, ttl_seconds=None, **request):
         return self.broker.open(self.holder(holder), Request(**request), route, ttl_seconds)
 
-    def confirm(self, record, **real):
-        self.broker.confirm(record, Confirmation(id=record.id, **real))
+    def confirm(self, booking, **real):
+        self.broker.confirm(booking, Confirmation(id=booking.id, **real))
 
-    def refuse(self, record, **report):
-        self.broker.refuse(record, RefusalReport(id=record.id, **report))
+    def refuse(self, booking, **report):
+        self.broker.refuse(booking, RefusalReport(id=booking.id, **report))
 
     def fault(self, name, kind, **fields):
         self.simulator.inject(Fault(name=name, kind=kind, **fields))
@@ -47,9 +47,9 @@ class Bench:
             self.broker.run_deadlines()
 
     @staticmethod
-    def show(record):
+    def show(booking):
         """The daemon sends these fields unchecked, so they must be just what the model would give."""
-        fields = views.grant(record)
+        fields = views.grant(booking)
         grant = Grant.model_validate(fields)
         assert to_json(fields) == to_json(grant)
         return grant
@@ -57,40 +57,40 @@ class Bench:
     def audit(self, *, within_limits=True):
         """Adds everything up afresh from the connections, and compares that with the running totals."""
         books, ledger = self.books, self.books.ledger
-        seated = [record for record in books.records.values() if record.seat]
-        assert ledger.queues.used_bytes == sum(record.holding.price.queue_bytes for record in seated)
+        placed = [booking for booking in books.bookings.values() if booking.placement]
+        assert ledger.queues.used_bytes == sum(booking.holding.price.queue_bytes for booking in placed)
         assert not within_limits or all(each.used_bytes <= each.limit_bytes for each in (ledger.queues, ledger.slabs))
-        assert books.tcp_connections == sum(record.on_tcp for record in books.records.values())
+        assert books.tcp_connections == sum(booking.on_tcp for booking in books.bookings.values())
         slabs = [slab for holder in books.holders.values() for slab in holder.account.pool.slabs.values()]
         assert ledger.slabs.used_bytes == len(slabs) * SLAB_BYTES
         assert ledger.registrations == sum(len(slab.registered_on) for slab in slabs)
         self._audit_blocks(slabs)
-        for record in books.records.values():
-            assert bool(record.seat) == bool(record.holding.price)
-            assert record.walk or record.state, "only a waiting connection may be unseen"
-            assert not (record.on_tcp and (record.seat or not record.wants.fallback or not record.cause))
-            if record.seat and record.wants.pooled:
-                assert sum(count for _, _, count in record.holding.runs) >= sum(record.seat.rung)
-        for post in books.posts.values():
-            account = post.device.account
-            assert account.qps == len(post.records) <= account.max_qp
+        for booking in books.bookings.values():
+            assert bool(booking.placement) == bool(booking.holding.price)
+            assert booking.walk or booking.is_shown, "only a waiting connection may be unseen"
+            assert not (booking.on_tcp and (booking.placement or not booking.wants.fallback or not booking.cause))
+            if booking.placement and booking.wants.pooled:
+                assert sum(count for _, _, count in booking.holding.runs) >= sum(booking.placement.rung)
+        for booked in books.devices.values():
+            account = booked.device.account
+            assert account.qps == len(booked.bookings) <= account.max_qp
             assert account.mrs <= account.max_mr
-            assert post.gate.in_flight == {record for record in post.records if record.state == "offered"}
-            assert len(post.gate.in_flight) <= post.gate.slots
-        assert sum(len(post.records) for post in books.posts.values()) == len(seated)
+            assert booked.gate.in_flight == {booking for booking in booked.bookings if booking.state == "offered"}
+            assert len(booked.gate.in_flight) <= booked.gate.slots
+        assert sum(len(booked.bookings) for booked in books.devices.values()) == len(placed)
         for holder in books.holders.values():
             registered = sum(len(slab.registered_on) for slab in holder.account.pool.slabs.values()) * SLAB_BYTES
-            rings = sum(record.holding.price.locked_bytes for record in holder.records if record.seat)
+            rings = sum(booking.holding.price.locked_bytes for booking in holder.bookings if booking.placement)
             assert holder.account.locked_bytes == registered + rings + holder.account.pinned_bytes
 
     def _audit_blocks(self, slabs):
         spans = {slab: list(slab.free_runs) for slab in slabs}
         used = Counter()
-        for record in self.books.records.values():
-            for slab, first, count in record.holding.runs:
-                assert record.holder.account.pool.slabs[slab.id] is slab
+        for booking in self.books.bookings.values():
+            for slab, first, count in booking.holding.runs:
+                assert booking.holder.account.pool.slabs[slab.id] is slab
                 spans[slab].append((first, count))
-                used[record.holder] += count * slab.block_size
+                used[booking.holder] += count * slab.block_size
         for slab, parts in spans.items():
             end = 0
             for first, count in sorted(parts):
@@ -103,7 +103,7 @@ class Bench:
     def assert_empty(self):
         self.audit()
         books, ledger = self.books, self.books.ledger
-        assert not books.records
+        assert not books.bookings
         assert not books.holders
         assert (ledger.queues.used_bytes, ledger.slabs.used_bytes, ledger.block_bytes, ledger.registrations) == (
             0,
@@ -111,6 +111,8 @@ class Bench:
             0,
             0,
         )
-        for post in books.posts.values():
-            account = post.device.account
-            assert (account.qps, account.mrs, account.work_requests, account.queue_bytes, post.gate.waiting) == (0,) * 5
+        for booked in books.devices.values():
+            account = booked.device.account
+            assert (account.qps, account.mrs, account.work_requests, account.queue_bytes, booked.gate.waiting) == (
+                0,
+            ) * 5

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from rdmad.verbs.interface import RECEIVE_ID, Access, Caps, Path, Status
+from rdmad.verbs.interface import RECEIVE_ID, Access, Caps, PathAttributes, Status
 
 BLOCK = 256
 DEPTH = 8
@@ -73,7 +73,7 @@ class VerbsContract:
         with contextlib.ExitStack() as stack:
             a, b = End(context, stack), End(context, stack)
             for near, far in ((a, b), (b, a)):
-                near.qp.connect(Path(gid_index, 1024, 0, 0, 7, 4, far.qp.number, 7, lid, gid))
+                near.qp.connect(PathAttributes(gid_index, 1024, 0, 0, 7, 4, far.qp.number, 7, lid, gid))
             yield Wire(a, b)
 
     @pytest.fixture

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Literal
 
 from rdmad.broker.events import Events
-from rdmad.broker.records import Holder, Post, Record, Seat, Wants, wants_filler
+from rdmad.broker.records import BookedDevice, Booking, Holder, Placement, Wants, wants_filler
+from rdmad.broker.states import TRANSITIONS, Change, State
 from rdmad.devices.placement import Hints
 from rdmad.host.database import PortDowns
 from rdmad.host.process import Facts
@@ -23,10 +24,12 @@ MAX_CONNECTIONS = 1_000_000
 MAX_HOLDERS = 65_536
 SPARE_SLAB_SECONDS = 5
 
+_ON_TCP = State.ON_TCP
+
 Due = (
-    tuple[Literal["lease", "offer", "wait"], Record]
+    tuple[Literal["lease", "offer", "wait"], Booking]
     | tuple[Literal["spares"], Holder]
-    | tuple[Literal["rest", "admit"], Post]
+    | tuple[Literal["rest", "admit"], BookedDevice]
     | tuple[Literal["store"], None]
 )
 
@@ -36,8 +39,8 @@ class Books:
         self.clock = clock
         self.host_bytes = host_bytes
         self.holders: dict[str, Holder] = {}
-        self.records: dict[str, Record] = {}
-        self.posts: dict[str, Post] = {}
+        self.bookings: dict[str, Booking] = {}
+        self.devices: dict[str, BookedDevice] = {}
         self.tcp_connections = 0
         self.fallbacks: Counter[str] = Counter()
         self.sizing_steps: Counter[tuple[str, str]] = Counter()
@@ -46,7 +49,7 @@ class Books:
         self.on_deadline: Callable[[float], None] = lambda due: None
         self.last_serial = 0
         # What is yet to be stored. `flush` writes it, if there is a database.
-        self.changed: dict[Record, None] = {}
+        self.changed: dict[Booking, None] = {}
         self.dead_rows: list[tuple[int]] = []
         self.port_downs: PortDowns = {}
         self.flush: Callable[[], None] = self._forget_changes
@@ -72,9 +75,9 @@ class Books:
         self.quotas = [Quota.of(each, self.host_bytes) for each in config.quota]
         for holder in self.holders.values():
             holder.account.set_quotas(self.quotas_of(holder))
-        for post in self.posts.values():
-            post.gate.slots = config.admission.setups_per_device
-            self.set_deadline(("admit", post), 0)
+        for booked in self.devices.values():
+            booked.gate.slots = config.admission.setups_per_device
+            self.set_deadline(("admit", booked), 0)
 
     def new_id(self) -> tuple[int, str]:
         serial = self.next_serial()
@@ -113,61 +116,60 @@ class Books:
         self._released.pop(holder, None)
         del self.holders[holder.name], self._holder_of[holder.account]
 
-    def add_record(self, holder: Holder, wants: Wants, hints: Hints, ttl_seconds: float | None) -> Record:
-        if len(self.records) >= MAX_CONNECTIONS:
+    def add_booking(self, holder: Holder, wants: Wants, hints: Hints, ttl_seconds: float | None) -> Booking:
+        if len(self.bookings) >= MAX_CONNECTIONS:
             self.forget_if_idle(holder)
             raise Unavailable(f"there are {MAX_CONNECTIONS} connections already")
         serial, record_id = self.new_id()
-        record = Record(serial, record_id, holder, wants, hints, Holding(holder.account), ttl_seconds)
-        self.enter(record)
-        return record
+        booking = Booking(serial, record_id, holder, wants, hints, Holding(holder.account), ttl_seconds)
+        self.enter(booking)
+        return booking
 
-    def enter(self, record: Record) -> None:
-        holder = record.holder
-        self.records[record.id] = record
-        holder.records[record] = None
-        if len(holder.records) > holder.peak_connections:
-            holder.peak_connections = len(holder.records)
+    def enter(self, booking: Booking) -> None:
+        holder = booking.holder
+        self.bookings[booking.id] = booking
+        holder.bookings[booking] = None
+        self.tcp_connections += booking.state is _ON_TCP
+        if len(holder.bookings) > holder.peak_connections:
+            holder.peak_connections = len(holder.bookings)
 
-    def remove_record(self, record: Record) -> None:
-        self.unseat(record)
-        self.release_blocks(record)
-        self.set_on_tcp(record, False)
-        self.deadlines.cancel(("lease", record))
-        record.state = None
-        del self.records[record.id], record.holder.records[record]
-        self.forget_if_idle(record.holder)
+    def remove_booking(self, booking: Booking) -> None:
+        self.unplace(booking)
+        self.release_blocks(booking)
+        self.deadlines.cancel(("lease", booking))
+        self.move(booking, Change.CLOSE)
+        del self.bookings[booking.id], booking.holder.bookings[booking]
+        self.forget_if_idle(booking.holder)
 
     def forget_if_idle(self, holder: Holder) -> None:
         if holder.pid is None and not holder.holds_something:
             self.remove_holder(holder)
 
-    def seat(self, record: Record, seat: Seat) -> None:
-        record.seat = seat
-        seat.post.records[record] = None
-        holder = record.holder
+    def place(self, booking: Booking, placement: Placement) -> None:
+        booking.placement = placement
+        placement.booked.bookings[booking] = None
+        holder = booking.holder
         if holder.account.locked_bytes > holder.peak_locked_bytes:
             holder.peak_locked_bytes = holder.account.locked_bytes
-        self.set_on_tcp(record, False)
+        self.changed[booking] = None
 
-    def unseat(self, record: Record) -> None:
-        self.changed[record] = None
-        if record.seat:
-            del record.seat.post.records[record]
-            self.ledger.release_qp(record.holding)
-            record.seat = None
+    def unplace(self, booking: Booking) -> None:
+        self.changed[booking] = None
+        if booking.placement:
+            del booking.placement.booked.bookings[booking]
+            self.ledger.release_qp(booking.holding)
+            booking.placement = None
 
-    def set_on_tcp(self, record: Record, on_tcp: bool) -> None:
-        self.tcp_connections += on_tcp - record.on_tcp
-        record.on_tcp = on_tcp
-        self.changed[record] = None
+    def move(self, booking: Booking, change: Change) -> None:
+        before, booking.state = booking.state, TRANSITIONS[booking.state][change]
+        self.tcp_connections += (booking.state is _ON_TCP) - (before is _ON_TCP)
 
-    def release_blocks(self, record: Record) -> None:
-        self.ledger.release_blocks(record.holding)
-        record.blocks_rung = None
-        self.changed[record] = None
-        if record.holder.account.pool.spares and ("spares", record.holder) not in self.deadlines:
-            self.set_deadline(("spares", record.holder), SPARE_SLAB_SECONDS)
+    def release_blocks(self, booking: Booking) -> None:
+        self.ledger.release_blocks(booking.holding)
+        booking.blocks_rung = None
+        self.changed[booking] = None
+        if booking.holder.account.pool.spares and ("spares", booking.holder) not in self.deadlines:
+            self.set_deadline(("spares", booking.holder), SPARE_SLAB_SECONDS)
 
     def _note_release(self, account: HolderAccount, slab: Slab) -> None:
         if slab.fetched:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from rdmad.broker import health, sizing
 from rdmad.broker.books import Books
 from rdmad.broker.device_changes import DeviceChanges
-from rdmad.broker.records import Holder, Record, Seat
+from rdmad.broker.records import Booking, Holder, Placement
+from rdmad.broker.states import Change, State
 from rdmad.broker.walks import Walks
 from rdmad.devices.placement import Hints
 from rdmad.devices.pool import DevicePool
@@ -38,149 +39,151 @@ class Broker:
 
     def open(
         self, holder: Holder, request: Request, route: Route | None = None, ttl_seconds: float | None = None
-    ) -> Record:
-        """While `record.walk` is set, the record waits for admission. The same holds for `refuse` and `retry`."""
+    ) -> Booking:
+        """While `booking.walk` is set, the booking waits for admission. The same holds for `refuse` and `retry`."""
         wants = self.books.wants_of(request)
-        record = self.books.add_record(holder, wants, Hints(route, holder.facts.numa_node), ttl_seconds)
-        self._set_lease(record)
-        self.walks.start(record)
+        booking = self.books.add_booking(holder, wants, Hints(route, holder.facts.numa_node), ttl_seconds)
+        self._set_lease(booking)
+        self.walks.start(booking)
         self._finish()
-        return record
+        return booking
 
-    def renew(self, record: Record, ttl_seconds: float | None) -> None:
-        record.ttl_seconds = ttl_seconds or record.ttl_seconds
-        self._set_lease(record)
-        self.books.changed[record] = None
+    def renew(self, booking: Booking, ttl_seconds: float | None) -> None:
+        booking.ttl_seconds = ttl_seconds or booking.ttl_seconds
+        self._set_lease(booking)
+        self.books.changed[booking] = None
         self._finish()
 
-    def _set_lease(self, record: Record) -> None:
-        if record.ttl_seconds:
-            self.books.set_deadline(("lease", record), record.ttl_seconds)
+    def _set_lease(self, booking: Booking) -> None:
+        if booking.ttl_seconds:
+            self.books.set_deadline(("lease", booking), booking.ttl_seconds)
 
-    def confirm(self, record: Record, real: Confirmation) -> None:
-        seat = record.seat
-        if not seat or record.state == "interrupted":
+    def confirm(self, booking: Booking, real: Confirmation) -> None:
+        placement = booking.placement
+        if not placement or booking.state is State.INTERRUPTED:
             raise Conflict("the connection has no offer to confirm; retry it for a new one")
-        asked = sizing.quote_of(record.wants, seat).caps
+        asked = sizing.quote_of(booking.wants, placement).caps
         for field, got, granted in (("send_wr", real.send_wr, asked.send_wr), ("recv_wr", real.recv_wr, asked.recv_wr)):
             if got is not None and got < granted:
                 raise Invalid(
                     f"{field}: {got} is less than the {granted} granted; refuse the offer instead", field=field
                 )
         # A driver may write back less inline data than was asked. What it wrote back holds.
-        inline = seat.inline if real.inline is None else min(seat.inline, real.inline)
+        inline = placement.inline if real.inline is None else min(placement.inline, real.inline)
         written_back = asked._replace(send_wr=real.send_wr or 0, recv_wr=real.recv_wr or 0)
-        if inline < record.wants.min_inline:
+        if inline < booking.wants.min_inline:
             refusal: Refusal | None = Refusal(Reason.INLINE_UNSUPPORTED, f"the QP takes only {inline} inline bytes")
         else:
             refusal = self.books.ledger.raise_price(
-                record.holding,
-                seat.post.device.profile.queue_bytes(asked, written_back),
-                last_rung=sizing.is_last_rung(self.books, seat.rung),
+                booking.holding,
+                placement.booked.device.profile.queue_bytes(asked, written_back),
+                last_rung=sizing.is_last_rung(self.books, placement.rung),
             )
         if refusal:
-            self._go_on(record, seat, refusal, final=False)
+            self._go_on(booking, placement, refusal, final=False)
         else:
-            seat.inline = inline
-            self.walks.activate(record, seat)
+            placement.inline = inline
+            self.walks.activate(booking, placement)
         self._finish()
 
-    def refuse(self, record: Record, report: RefusalReport) -> None:
-        self._require_no_walk(record)
-        seat = record.seat
-        refusal = self._interpret(record, report)
-        lost_path = record.state != "offered" and refusal.reason not in (*HALVING_REASONS, Reason.PEER_DECLINED)
+    def refuse(self, booking: Booking, report: RefusalReport) -> None:
+        self._require_no_walk(booking)
+        placement = booking.placement
+        refusal = self._interpret(booking, report)
+        lost_path = booking.state is not State.OFFERED and refusal.reason not in (
+            *HALVING_REASONS,
+            Reason.PEER_DECLINED,
+        )
         if report.keep_blocks is not None:
-            record.keeps_blocks = report.keep_blocks
-        elif record.state != "offered":
-            record.keeps_blocks = lost_path
-        if not seat:
+            booking.keeps_blocks = report.keep_blocks
+        elif booking.state is not State.OFFERED:
+            booking.keeps_blocks = lost_path
+        if not placement:
             # It has left RDMA already. The holder now says that no QP lies over its blocks.
-            if not record.keeps_blocks:
-                self.books.release_blocks(record)
+            if not booking.keeps_blocks:
+                self.books.release_blocks(booking)
         elif (
-            record.state == "offered"
+            booking.state is State.OFFERED
             and report.errno == errno.EINVAL
             and not (report.final or report.reason)
-            and (narrower := sizing.with_less_inline(record, seat))
+            and (narrower := sizing.with_less_inline(booking, placement))
         ):
-            self._release_for_walk(record)
-            self.walks.start(record, narrower)
+            self._release_for_walk(booking)
+            self.walks.start(booking, narrower)
         else:
             if lost_path:
-                record.cause = None
-            self._go_on(record, seat, refusal, final=report.final or refusal.reason == Reason.PEER_DECLINED)
+                booking.cause = None
+            self._go_on(booking, placement, refusal, final=report.final or refusal.reason == Reason.PEER_DECLINED)
         self._finish()
 
-    def _interpret(self, record: Record, report: RefusalReport) -> Refusal:
-        if record.state == "interrupted" and record.seat:
-            return Refusal(Reason.PORT_DOWN, f"port {record.seat.port} went down")
+    def _interpret(self, booking: Booking, report: RefusalReport) -> Refusal:
+        if booking.state is State.INTERRUPTED and booking.placement:
+            return Refusal(Reason.PORT_DOWN, f"port {booking.placement.port} went down")
         if report.reason:
             return Refusal(report.reason, report.detail or f"the holder reported {report.reason}")
         if report.errno is None:
-            if record.state == "offered":
+            if booking.state is State.OFFERED:
                 return Refusal(Reason.NO_MEMORY, report.detail or "the holder refused the offer, and gave no cause")
             return Refusal(Reason.DEVICE_ERROR, report.detail or "the holder left RDMA, and gave no cause")
-        facts = record.holder.facts
+        facts = booking.holder.facts
         return classify_report(report.errno, report.stage or "create_qp", facts.pinned_bytes, facts.memlock_bytes)
 
-    def _release_for_walk(self, record: Record) -> None:
+    def _release_for_walk(self, booking: Booking) -> None:
         """Gives up the QP but not the setup slot, which the next rung needs."""
-        self.books.deadlines.cancel(("offer", record))
-        self.books.unseat(record)
-        if not record.keeps_blocks:
-            self.books.release_blocks(record)
-        if not record.on_tcp:
-            record.state = "interrupted"
+        self.books.deadlines.cancel(("offer", booking))
+        self.books.unplace(booking)
+        if not booking.keeps_blocks:
+            self.books.release_blocks(booking)
+        self.books.move(booking, Change.INTERRUPT)
 
-    def _go_on(self, record: Record, seat: Seat, refusal: Refusal, *, final: bool) -> None:
-        self._release_for_walk(record)
+    def _go_on(self, booking: Booking, placement: Placement, refusal: Refusal, *, final: bool) -> None:
+        self._release_for_walk(booking)
         if final:
-            record.cause = None
-        lower = self.walks.step_down(record, seat, refusal)
+            booking.cause = None
+        lower = self.walks.step_down(booking, placement, refusal)
         if final:
-            self.walks.leave_gate(record, seat.post)
-            self.walks.leave_rdma(record, record.cause or refusal)
+            self.walks.leave_gate(booking, placement.booked)
+            self.walks.leave_rdma(booking, booking.cause or refusal)
         else:
-            self.walks.start(record, lower)
+            self.walks.start(booking, lower)
 
-    def retry(self, record: Record, route: Route | None = None, avoid: tuple[str, ...] = ()) -> None:
-        self._require_no_walk(record)
-        before = record.seat.post.device if record.seat else None
-        if record.holding.runs and not before:
-            slab, _, _ = record.holding.runs[0]
+    def retry(self, booking: Booking, route: Route | None = None, avoid: tuple[str, ...] = ()) -> None:
+        self._require_no_walk(booking)
+        before = booking.placement.booked.device if booking.placement else None
+        if booking.holding.runs and not before:
+            slab, _, _ = booking.holding.runs[0]
             before = next((each for each in self.devices.by_id.values() if each.account in slab.registered_on), None)
-        record.hints = Hints(route or record.hints.route, record.hints.numa_node, before, avoid)
-        record.keeps_blocks = bool(record.holding.runs)
-        self.walks.give_up_seat(record)
-        self._release_for_walk(record)
-        record.steps = ()
-        if not record.on_tcp:
-            record.cause = None
-        self.walks.start(record)
+        booking.hints = Hints(route or booking.hints.route, booking.hints.numa_node, before, avoid)
+        booking.keeps_blocks = bool(booking.holding.runs)
+        self.walks.give_up_placement(booking)
+        self._release_for_walk(booking)
+        booking.steps = ()
+        if not booking.on_tcp:
+            booking.cause = None
+        self.walks.start(booking)
         self._finish()
 
     @staticmethod
-    def _require_no_walk(record: Record) -> None:
-        if record.walk:
+    def _require_no_walk(booking: Booking) -> None:
+        if booking.walk:
             raise Conflict("the connection is waiting for a setup slot")
 
-    def close(self, record: Record) -> None:
-        self._close(record)
+    def close(self, booking: Booking) -> None:
+        self._close(booking)
         self._finish()
 
-    def _close(self, record: Record) -> None:
-        if record.walk and record.walk.seat:
-            self.walks.leave_gate(record, record.walk.seat.post)
-        self.walks.give_up_seat(record)
-        record.cause = None
-        self.books.remove_record(record)
-        self.walks.end_walk(record)
+    def _close(self, booking: Booking) -> None:
+        if booking.walk and booking.walk.placement:
+            self.walks.leave_gate(booking, booking.walk.placement.booked)
+        self.walks.give_up_placement(booking)
+        booking.cause = None
+        self.books.remove_booking(booking)
+        self.walks.end_walk(booking)
 
     def holder_exited(self, holder: Holder) -> None:
-        connections = len(holder.records)
-        for record in list(holder.records):
-            self._close(record)
+        connections = len(holder.bookings)
+        for booking in list(holder.bookings):
+            self._close(booking)
         self.books.remove_holder(holder)
         self.on_exit(holder)
         self.books.events.publish(Event(kind="holder_exited", holder=holder.name, connections=connections))
@@ -188,14 +191,14 @@ class Broker:
 
     def reattach(self, holder: Holder, held: Reattachment) -> None:
         for connection_id in held.connections:
-            if (record := self.books.records.get(connection_id)) and record.holder is holder:
-                record.is_unclaimed = False
+            if (booking := self.books.bookings.get(connection_id)) and booking.holder is holder:
+                booking.is_unclaimed = False
         for pin in held.pins[: MAX_PINS_PER_HOLDER - len(holder.account.pins)]:
             if device := self.devices.by_id.get(pin.device_id):
                 self.books.ledger.add_pin(holder.account, pin.id, device.account, pin.size_bytes)
         if held.last:
-            for record in [record for record in holder.records if record.is_unclaimed]:
-                self._close(record)
+            for booking in [booking for booking in holder.bookings if booking.is_unclaimed]:
+                self._close(booking)
         self._finish()
 
     def pin(self, holder: Holder, pin: Pin) -> None:
@@ -212,24 +215,24 @@ class Broker:
         """Acts on some of what is due. `books.deadlines.earliest()` says when to call it again."""
         for due in itertools.islice(self.books.deadlines.pop_due(self.books.clock()), MAX_DEADLINES_AT_ONCE):
             match due:
-                case ("lease", Record() as record):
+                case ("lease", Booking() as booking):
                     self.books.events.publish(
-                        Event(kind="lease_expired", holder=record.holder.name, connection=record.id)
+                        Event(kind="lease_expired", holder=booking.holder.name, connection=booking.id)
                     )
-                    self._close(record)
-                case ("offer", Record() as record):
-                    self._lapse(record)
-                case ("wait", Record() as record):
-                    self.walks.stop_waiting(record)
+                    self._close(booking)
+                case ("offer", Booking() as booking):
+                    self._lapse(booking)
+                case ("wait", Booking() as booking):
+                    self.walks.stop_waiting(booking)
                 case ("spares", Holder() as holder):
                     self.books.ledger.release_spares(holder.account)
-                case ("rest", post):
-                    health.check(self.books, post)
-                case ("admit", post):
-                    self.walks.admit(post)
+                case ("rest", booked):
+                    health.check(self.books, booked)
+                case ("admit", booked):
+                    self.walks.admit(booked)
         self._finish()
 
-    def _lapse(self, record: Record) -> None:
-        self.books.events.publish(Event(kind="offer_lapsed", holder=record.holder.name, connection=record.id))
+    def _lapse(self, booking: Booking) -> None:
+        self.books.events.publish(Event(kind="offer_lapsed", holder=booking.holder.name, connection=booking.id))
         seconds = self.books.config.admission.offer_seconds
-        self.walks.evict(record, Refusal(Reason.OFFER_LAPSED, f"the offer was not confirmed within {seconds:g} s"))
+        self.walks.evict(booking, Refusal(Reason.OFFER_LAPSED, f"the offer was not confirmed within {seconds:g} s"))

@@ -43,7 +43,7 @@ def holder(entry: Entry) -> usage.Holder:
         command=facts.command,
         cgroup=facts.cgroup,
         **job_of(facts.cgroup or "")._asdict(),
-        connections=len(managed.records) if managed else 0,
+        connections=len(managed.bookings) if managed else 0,
         queue_bytes=account.queue_bytes,
         used_bytes=account.pool.used_bytes,
         slabs=len(account.pool.slabs),

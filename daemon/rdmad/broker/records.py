@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rdmad.broker.states import SHOWN_AS, State
 from rdmad.devices.device import Device
 from rdmad.devices.placement import Hints
 from rdmad.host.process import Facts
@@ -13,7 +14,7 @@ from rdmad.policy.admission import Gate
 from rdmad.policy.config import Sizing
 from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import HolderAccount, Holding
-from rdmad.protocol.connections import Request, State
+from rdmad.protocol.connections import Request
 from rdmad.protocol.devices import Gid
 from rdmad.protocol.reasons import Reason, Refusal
 
@@ -66,34 +67,34 @@ class Holder:
     uid: int | None = None
     facts: Facts = field(default_factory=Facts)
     account: HolderAccount = field(default_factory=HolderAccount)
-    records: dict["Record", None] = field(default_factory=dict)
+    bookings: dict["Booking", None] = field(default_factory=dict)
     subscriptions: int = 0
     peak_connections: int = 0
     peak_locked_bytes: int = 0
 
     @property
     def holds_something(self) -> bool:
-        return bool(self.records or self.subscriptions or self.account.pool.slabs or self.account.pins)
+        return bool(self.bookings or self.subscriptions or self.account.pool.slabs or self.account.pins)
 
 
 @dataclass(slots=True, eq=False)
-class Post:
+class BookedDevice:
     """The broker's side of one device."""
 
     serial: int
     device: Device
-    gate: Gate["Record"]
-    records: dict["Record", None] = field(default_factory=dict)
+    gate: Gate["Booking"]
+    bookings: dict["Booking", None] = field(default_factory=dict)
     failures: int = 0  # Requests in a row that the device failed.
     rests: int = 0  # Rests in a row. Above 0, it is resting.
     being_checked: bool = False
 
 
 @dataclass(slots=True)
-class Seat:
+class Placement:
     """A rung on a port: being tried, or granted."""
 
-    post: Post
+    booked: BookedDevice
     port: int
     gid: Gid
     other_ports: int
@@ -114,13 +115,15 @@ class Step(NamedTuple):
 class Walk:
     """A walk down the ladder that has not ended. Unless it waits for admission, it ends in the call that starts it."""
 
-    seat: Seat | None
+    placement: Placement | None
     wait_until: float | None = None  # Set when it first has to wait.
     on_end: Callable[[], None] | None = None
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class Booking:
+    """One connection in the books."""
+
     serial: int
     id: str
     holder: Holder
@@ -128,14 +131,21 @@ class Record:
     hints: Hints
     holding: Holding
     ttl_seconds: float | None
-    state: State | None = None  # None until its first walk ends, and again once it is closed.
-    seat: Seat | None = None
+    state: State = State.NEW  # Only `Books.move` changes it.
+    placement: Placement | None = None
     walk: Walk | None = None
     steps: tuple[Step, ...] = ()
     cause: Refusal | None = None  # The last refusal on the first device tried.
-    on_tcp: bool = False
     was_active: bool = False
     blocks_rung: Rung | None = None  # The rung that its blocks were taken for.
     keeps_blocks: bool = False  # Through refusals, because it means to return to RDMA.
     is_stored: bool = False
     is_unclaimed: bool = False  # It is from before a restart, and its holder has not said that it still has it.
+
+    @property
+    def is_shown(self) -> bool:
+        return self.state in SHOWN_AS
+
+    @property
+    def on_tcp(self) -> bool:
+        return self.state is State.ON_TCP

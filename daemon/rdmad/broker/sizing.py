@@ -4,7 +4,7 @@ import errno
 from dataclasses import replace
 
 from rdmad.broker.books import Books
-from rdmad.broker.records import Holder, Record, Seat, Wants
+from rdmad.broker.records import Booking, Holder, Placement, Wants
 from rdmad.devices.device import CallFailed, Device, Quote
 from rdmad.policy.ladder import Rung, classify
 from rdmad.policy.ledger import Ask
@@ -12,9 +12,11 @@ from rdmad.policy.pool import Plan
 from rdmad.protocol.reasons import Reason, Refusal
 
 
-def quote_of(wants: Wants, seat: Seat) -> Quote:
+def quote_of(wants: Wants, placement: Placement) -> Quote:
     unpooled_block_bytes = 0 if wants.pooled else wants.block_size
-    return seat.post.device.quote(seat.rung, seat.inline, wants.send_sge, wants.recv_sge, unpooled_block_bytes)
+    return placement.booked.device.quote(
+        placement.rung, placement.inline, wants.send_sge, wants.recv_sge, unpooled_block_bytes
+    )
 
 
 def memlock_of(holder: Holder, device: Device) -> int | None:
@@ -26,56 +28,56 @@ def is_last_rung(books: Books, rung: Rung) -> bool:
     return not rung.can_halve(books.floor)
 
 
-def with_less_inline(record: Record, seat: Seat) -> Seat | None:
+def with_less_inline(booking: Booking, placement: Placement) -> Placement | None:
     """Where inline size and depth compete, inline gives way first."""
-    if seat.post.device.inline_competes_with_depth and seat.inline > record.wants.min_inline:
-        return replace(seat, inline=record.wants.min_inline)
+    if placement.booked.device.inline_competes_with_depth and placement.inline > booking.wants.min_inline:
+        return replace(placement, inline=booking.wants.min_inline)
     return None
 
 
-def _plan(books: Books, record: Record, ask: Ask) -> Plan | Refusal:
+def _plan(books: Books, booking: Booking, ask: Ask) -> Plan | Refusal:
     ledger = books.ledger
-    found = ledger.check(record.holding, ask)
+    found = ledger.check(booking.holding, ask)
     if isinstance(found, Refusal) and found.reason in (Reason.MEMLOCK, Reason.QUOTA_BYTES, Reason.POOL_BUDGET):
         # Slabs that are kept only in case must not cost anybody a rung.
-        holders = list(ledger.holders_with_spares) if found.reason == Reason.POOL_BUDGET else [record.holder.account]
+        holders = list(ledger.holders_with_spares) if found.reason == Reason.POOL_BUDGET else [booking.holder.account]
         if any(holder.pool.spares for holder in holders):
             for holder in holders:
                 ledger.release_spares(holder)
-            found = ledger.check(record.holding, ask)
+            found = ledger.check(booking.holding, ask)
     return found
 
 
-def try_rung(books: Books, record: Record, seat: Seat, *, take: bool) -> Seat | Refusal:
+def try_rung(books: Books, booking: Booking, placement: Placement, *, take: bool) -> Placement | Refusal:
     """Returns the rung with the inline size that it gets. With `take`, one that fits is entered in the books."""
-    wants, device, rung = record.wants, seat.post.device, seat.rung
-    if seat.inline < wants.min_inline:
+    wants, device, rung = booking.wants, placement.booked.device, placement.rung
+    if placement.inline < wants.min_inline:
         return Refusal(
-            Reason.INLINE_UNSUPPORTED, f"needs {wants.min_inline} inline bytes, and the device takes {seat.inline}"
+            Reason.INLINE_UNSUPPORTED, f"needs {wants.min_inline} inline bytes, and the device takes {placement.inline}"
         )
-    quote = quote_of(wants, seat)
+    quote = quote_of(wants, placement)
     if refusal := quote.refusal:
-        narrower = with_less_inline(record, seat)
-        return try_rung(books, record, narrower, take=take) if narrower else refusal
+        narrower = with_less_inline(booking, placement)
+        return try_rung(books, booking, narrower, take=take) if narrower else refusal
     ask = Ask(
         device.account,
         quote.price,
         wants.block_size,
         quote.price.work_requests if wants.pooled else 0,
         is_last_rung(books, rung),
-        memlock_of(record.holder, device),
+        memlock_of(booking.holder, device),
     )
-    plan = _plan(books, record, ask) if take else books.ledger.check(record.holding, ask)
+    plan = _plan(books, booking, ask) if take else books.ledger.check(booking.holding, ask)
     if isinstance(plan, Refusal):
         return plan
     try:
         device.rehearse(quote.caps, quote.price, 0 if wants.pooled else max(rung) * wants.block_size)
     except CallFailed as failure:
-        if failure.errno == errno.EINVAL and (narrower := with_less_inline(record, seat)):
-            return try_rung(books, record, narrower, take=take)
+        if failure.errno == errno.EINVAL and (narrower := with_less_inline(booking, placement)):
+            return try_rung(books, booking, narrower, take=take)
         return classify(failure.errno or errno.EIO, failure.strerror or "")
     if take:
-        if wants.pooled and not record.holding.runs:
-            record.blocks_rung = rung
-        books.ledger.take(record.holding, ask, plan)
-    return seat
+        if wants.pooled and not booking.holding.runs:
+            booking.blocks_rung = rung
+        books.ledger.take(booking.holding, ask, plan)
+    return placement

@@ -8,7 +8,8 @@ from importlib.metadata import version
 from typing import Annotated, Protocol, TypeVar
 
 from rdmad.broker.broker import Broker
-from rdmad.broker.records import Post, Record
+from rdmad.broker.records import BookedDevice, Booking
+from rdmad.broker.states import SHOWN_AS, State
 from rdmad.host.slabs import Reserve
 from rdmad.policy.ladder import Rung
 from rdmad.protocol import devices, usage
@@ -55,10 +56,10 @@ def _attempt(device_name: str, rung: Rung, refused: str | None) -> dict[str, obj
     return {"device": device_name, "send_wr": rung.send_wr, "recv_wr": rung.recv_wr, "refused": refused}
 
 
-def attempts(record: Record) -> list[dict[str, object]]:
-    tried = [_attempt(step.device, step.rung, step.reason.value) for step in record.steps] if record.steps else []
-    if seat := record.seat:
-        tried.append(_attempt(seat.post.device.name, seat.rung, None))
+def attempts(booking: Booking) -> list[dict[str, object]]:
+    tried = [_attempt(step.device, step.rung, step.reason.value) for step in booking.steps] if booking.steps else []
+    if placement := booking.placement:
+        tried.append(_attempt(placement.booked.device.name, placement.rung, None))
     return tried
 
 
@@ -67,52 +68,52 @@ def _place_text(rung: Rung, simulated: bool, device_name: str, port: int) -> str
     return f"{rung} on {'simulated ' * simulated}{device_name} port {port}"
 
 
-def detail(record: Record) -> str:
-    seat, wants, cause = record.seat, record.wants, record.cause
-    if not seat:
+def detail(booking: Booking) -> str:
+    placement, wants, cause = booking.placement, booking.wants, booking.cause
+    if not placement:
         if not cause:
             return "Waiting for a setup slot."
         floor = f" Half of that is below the floor of {wants.floor}." if cause.reason in HALVING_REASONS else ""
-        return f"{'On TCP' if record.on_tcp else 'Refused'} ({cause.reason}): {cause.detail}.{floor}"
-    device = seat.post.device
-    text = _place_text(seat.rung, device.simulated, device.name, seat.port)
-    if seat.rung != wants.rung:
+        return f"{'On TCP' if booking.on_tcp else 'Refused'} ({cause.reason}): {cause.detail}.{floor}"
+    device = placement.booked.device
+    text = _place_text(placement.rung, device.simulated, device.name, placement.port)
+    if placement.rung != wants.rung:
         text += f", where {wants.rung} was asked"
-    if seat.inline != wants.inline:
-        text += f", with {seat.inline} inline bytes of the {wants.inline} asked"
-    if record.state == "interrupted":
+    if placement.inline != wants.inline:
+        text += f", with {placement.inline} inline bytes of the {wants.inline} asked"
+    if booking.state is State.INTERRUPTED:
         text += "; the port went down"
     return f"{text}. Refused ({cause.reason}): {cause.detail}." if cause else f"{text}."
 
 
-def grant(record: Record) -> GrantFields:
-    wants, seat = record.wants, record.seat
+def grant(booking: Booking) -> GrantFields:
+    wants, placement = booking.wants, booking.placement
     fields = _NO_QP.copy()
-    fields["id"], fields["holder"], fields["state"] = record.id, record.holder.name, record.state
+    fields["id"], fields["holder"], fields["state"] = booking.id, booking.holder.name, SHOWN_AS[booking.state]
     fields["traffic_class"], fields["service_level"] = wants.traffic_class, wants.service_level
     fields["pooled"], fields["block_size"] = wants.pooled, wants.block_size
-    fields["detail"], fields["attempts"] = detail(record), attempts(record)
+    fields["detail"], fields["attempts"] = detail(booking), attempts(booking)
     extents: list[dict[str, object]] = []
     fields["extents"] = extents
-    for slab, first, blocks in record.holding.runs:
+    for slab, first, blocks in booking.holding.runs:
         extents.append({"slab": slab.id, "offset": first * slab.block_size, "blocks": blocks})
-    if record.on_tcp:
-        fields["transport"], fields["reason"] = "tcp", record.cause and record.cause.reason.value
-    if seat:
-        device, gid = seat.post.device, seat.gid
-        port = device.ports[seat.port]
+    if not placement and booking.on_tcp:
+        fields["transport"], fields["reason"] = "tcp", booking.cause and booking.cause.reason.value
+    if placement:
+        device, gid = placement.booked.device, placement.gid
+        port = device.ports[placement.port]
         fields["device"], fields["device_id"], fields["simulated"] = device.name, device.id, device.simulated
-        fields["port"], fields["other_ports"] = seat.port, seat.other_ports
+        fields["port"], fields["other_ports"] = placement.port, placement.other_ports
         fields["lid"], fields["mtu"] = port.lid, port.mtu
         fields["gid"], fields["gid_index"], fields["gid_stale"] = gid.text, gid.index, gid not in port.gids
-        fields["send_wr"], fields["recv_wr"] = seat.rung
-        fields["inline"] = seat.inline
+        fields["send_wr"], fields["recv_wr"] = placement.rung
+        fields["inline"] = placement.inline
     return fields
 
 
-def device(broker: Broker, post: Post) -> devices.Device:
-    found = post.device
-    why = broker.devices.why_unusable(found) or ("it keeps failing, and is being rested" if post.rests else None)
+def device(broker: Broker, booked: BookedDevice) -> devices.Device:
+    found = booked.device
+    why = broker.devices.why_unusable(found) or ("it keeps failing, and is being rested" if booked.rests else None)
     return devices.Device(
         name=found.name,
         id=found.id,
@@ -132,9 +133,9 @@ def device(broker: Broker, post: Post) -> devices.Device:
         max_recv_wr=found.probed.max_recv_wr,
         max_inline=found.probed.max_inline,
         windows=found.limits.windows,
-        connections=len(post.records),
-        setups_in_flight=len(post.gate.in_flight),
-        setups_waiting=post.gate.waiting,
+        connections=len(booked.bookings),
+        setups_in_flight=len(booked.gate.in_flight),
+        setups_waiting=booked.gate.waiting,
         queue_bytes=found.account.queue_bytes,
         registrations=found.account.mrs,
         ports=list(found.ports.values()),

@@ -13,7 +13,7 @@ from rdmad.client.wire import SEGMENT, WHOLE, Record, Violation
 from rdmad.policy.credits import credits_for
 from rdmad.protocol.connections import Grant
 from rdmad.protocol.reasons import Reason, Refusal
-from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, Completion, Path, Status
+from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, Completion, PathAttributes, Status
 
 MAX_READS_IN_FLIGHT = 16
 MAX_POST_BYTES = 1 << 20
@@ -82,7 +82,7 @@ class Link:
         self._peer_receives_posted = self._peer_depth = peer.recv_wr
         self._inline_bytes = min(queues.caps.inline, queues.qp.caps.inline)
         self.can_read = min(peer.reads, queues.max_reads) > 0
-        path = Path(
+        path = PathAttributes(
             gid_index=grant.gid_index or 0,
             mtu=min(grant.mtu or peer.mtu, peer.mtu),
             traffic_class=grant.traffic_class,

@@ -14,7 +14,7 @@ from rdmad.client.queues import Queues
 from rdmad.client.station import Station
 from rdmad.policy.credits import Credits, credits_for
 from rdmad.protocol.reasons import Reason, Refusal
-from rdmad.verbs.interface import Access, Block, Piece, Region, Window
+from rdmad.verbs.interface import Access, Block, MemoryWindow, Piece, Region
 
 # Half of the 256 keys, so that no key of a window is ever given twice.
 BINDS_BEFORE_RETIRING = 128
@@ -68,8 +68,8 @@ class OneSided:
         self._slots_used = 0
         self._tickets: dict[int, Ticket] = {}
         self._ticket_ids = itertools.count(self.FIRST_WINDOW_ID)
-        self._spare_windows: list[Window] = []
-        self._binds: dict[Window, int] = {}
+        self._spare_windows: list[MemoryWindow] = []
+        self._binds: dict[MemoryWindow, int] = {}
         self._flushed = False
 
     def _try(self, post: Callable[[], None]) -> None:
@@ -133,12 +133,12 @@ class OneSided:
         self._try(self._post_chains)
         self.has_transfers = bool(self._chains or self._waiting)
 
-    async def take_window(self) -> Window:
+    async def take_window(self) -> MemoryWindow:
         if self._spare_windows:
             return self._spare_windows.pop()
         link = self._link
 
-        def job() -> Window:
+        def job() -> MemoryWindow:
             if link.failure:
                 raise OSError(errno.ENODEV, "the link has failed")
             window = link.station.adapter.context().create_window()
@@ -147,7 +147,7 @@ class OneSided:
 
         return await link.station.adapter.run(job)
 
-    def return_window(self, window: Window) -> None:
+    def return_window(self, window: MemoryWindow) -> None:
         """It must not be bound."""
         if self._binds.get(window, 0) < BINDS_BEFORE_RETIRING and len(self._spare_windows) < MAX_SPARE_WINDOWS:
             self._spare_windows.append(window)
@@ -162,14 +162,20 @@ class OneSided:
         self._link.station.adapter.submit(job)
 
     def bind(
-        self, window: Window, region: Region, address: int, length: int, access: Access, on_end: Callable[[], None]
+        self,
+        window: MemoryWindow,
+        region: Region,
+        address: int,
+        length: int,
+        access: Access,
+        on_end: Callable[[], None],
     ) -> Ticket:
         self._binds[window] = self._binds.get(window, 0) + 1
         return self._ask(
             Ticket(partial(self._link.queues.qp.post_bind, window, region, address, length, access), on_end)
         )
 
-    def invalidate(self, window: Window, on_end: Callable[[], None]) -> Ticket:
+    def invalidate(self, window: MemoryWindow, on_end: Callable[[], None]) -> Ticket:
         return self._ask(Ticket(partial(self._link.queues.qp.post_invalidate, window), on_end))
 
     def _ask(self, ticket: Ticket) -> Ticket:

@@ -6,7 +6,7 @@ import mmap
 from rdmad.client.adapter import Slab, close_quietly
 from rdmad.client.station import Station
 from rdmad.protocol.connections import Grant, Request
-from rdmad.verbs.interface import Access, Caps, CompletionQueue, QueuePair, Region, Span, Window
+from rdmad.verbs.interface import Access, Caps, CompletionQueue, MemoryWindow, QueuePair, Region, Span
 
 
 class SetupFailed(Exception):
@@ -42,7 +42,7 @@ class Queues:
 
     def __init__(self, station: Station, grant: Grant, request: Request, slabs: dict[str, Slab]) -> None:
         self.caps = Caps(grant.send_wr or 0, grant.recv_wr or 0, grant.inline or 0, request.send_sge, request.recv_sge)
-        self.windows: set[Window] = set()
+        self.windows: set[MemoryWindow] = set()
         self.sends, self.receives = Blocks(), Blocks()
         self._station = station
         self._grant = grant

@@ -96,7 +96,7 @@ class Metrics(Collector):
 
     def _connections(self) -> Iterator[Metric]:
         books = self._service.books
-        on_rdma = [((post.device.name, "rdma"), len(post.records)) for post in books.posts.values()]
+        on_rdma = [((booked.device.name, "rdma"), len(booked.bookings)) for booked in books.devices.values()]
         samples = [*on_rdma, (("", "tcp"), books.tcp_connections)]
         yield family("connections", "Connections in the books.", ("device", "transport"), samples)
         fallbacks = (((reason,), books.fallbacks[reason]) for reason in Reason)
@@ -107,18 +107,18 @@ class Metrics(Collector):
 
     def _devices(self) -> Iterator[Metric]:
         broker = self._service.broker
-        posts = list(broker.books.posts.values())
+        devices = list(broker.books.devices.values())
         identities = (
             ((each.name, each.driver, str(each.simulated).lower()), 1) for each in broker.devices.by_id.values()
         )
         yield family("device_info", "Devices in the pool.", ("device", "driver", "simulated"), identities)
         for name, description, values in (
-            ("device_usable", "1 if it can get grants.", [not broker.devices.why_unusable(p.device) for p in posts]),
-            ("device_resting", "1 while it is rested for failing.", [post.rests > 0 for post in posts]),
-            ("setups_in_flight", "Offers not yet confirmed.", [len(post.gate.in_flight) for post in posts]),
-            ("setups_waiting", "Setups that wait for admission.", [post.gate.waiting for post in posts]),
+            ("device_usable", "1 if it can get grants.", [not broker.devices.why_unusable(p.device) for p in devices]),
+            ("device_resting", "1 while it is rested for failing.", [booked.rests > 0 for booked in devices]),
+            ("setups_in_flight", "Offers not yet confirmed.", [len(booked.gate.in_flight) for booked in devices]),
+            ("setups_waiting", "Setups that wait for admission.", [booked.gate.waiting for booked in devices]),
         ):
-            yield family(name, description, ("device",), zip([(p.device.name,) for p in posts], values, strict=True))
+            yield family(name, description, ("device",), zip([(p.device.name,) for p in devices], values, strict=True))
 
     def _headroom(self) -> Iterator[Metric]:
         devices = self._service.broker.devices.by_id.values()

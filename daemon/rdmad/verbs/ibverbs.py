@@ -12,7 +12,18 @@ from typing import Any, Literal, cast
 
 from rdmad.verbs import interface
 from rdmad.verbs.abi import address_of, ffi, layout, library
-from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, Access, Block, Caps, Completion, Limits, Path, Piece, Span
+from rdmad.verbs.interface import (
+    POLL_BATCH,
+    RECEIVE_ID,
+    Access,
+    Block,
+    Caps,
+    Completion,
+    Limits,
+    PathAttributes,
+    Piece,
+    Span,
+)
 
 # 4.096 µs << 17 is half a second, so with 7 retries a dead path is noticed in about four.
 ACK_TIMEOUT_EXPONENT = 17
@@ -102,7 +113,7 @@ class Region(_Handle, interface.Region):
         ffi.release(self._memory)
 
 
-class Window(_Handle, interface.Window):
+class MemoryWindow(_Handle, interface.MemoryWindow):
     def __init__(self, ops: Any, pd: Any) -> None:
         if not ops.alloc_mw:
             raise _error(errno.EOPNOTSUPP)
@@ -232,7 +243,7 @@ class QueuePair(_Handle, interface.QueuePair):
             qp_access_flags=Access.REMOTE_READ | Access.REMOTE_WRITE,
         )
 
-    def connect(self, path: Path) -> None:
+    def connect(self, path: PathAttributes) -> None:
         verbs = library()
         # Inside one InfiniBand subnet the LID is enough, unless the port (a virtual function, say) demands more.
         is_global = not path.remote_lid or bool(self._context.port(self._port).flags & verbs.IBV_QPF_GRH_REQUIRED)
@@ -331,15 +342,21 @@ class QueuePair(_Handle, interface.QueuePair):
         _check(self._post_send(self.pointer, request, self._rejected))
 
     def post_bind(
-        self, window: interface.Window, region: interface.Region, address: int, length: int, access: Access, wr_id: int
+        self,
+        window: interface.MemoryWindow,
+        region: interface.Region,
+        address: int,
+        length: int,
+        access: Access,
+        wr_id: int,
     ) -> None:
-        mw, key = cast(Window, window).pointer, interface.next_key(window.rkey)
+        mw, key = cast(MemoryWindow, window).pointer, interface.next_key(window.rkey)
         bind = {"mw": mw, "rkey": key, "bind_info": (cast(Region, region).pointer, address, length, access)}
         self._post_one(wr_id=wr_id, opcode=library().IBV_WR_BIND_MW, bind_mw=bind)
         # The provider finds the window by this field, and leaves it to the caller to keep it current.
         mw.rkey = window.rkey = key
 
-    def post_invalidate(self, window: interface.Window, wr_id: int) -> None:
+    def post_invalidate(self, window: interface.MemoryWindow, wr_id: int) -> None:
         self._post_one(wr_id=wr_id, opcode=library().IBV_WR_LOCAL_INV, invalidate_rkey=window.rkey)
 
     def fail(self) -> None:
@@ -381,8 +398,8 @@ class Context(_Handle, interface.Context):
     def register(self, memory: memoryview, access: Access) -> Region:
         return Region(self.pd.pointer, memory, access)
 
-    def create_window(self) -> Window:
-        return Window(self.pointer.ops, self.pd.pointer)
+    def create_window(self) -> MemoryWindow:
+        return MemoryWindow(self.pointer.ops, self.pd.pointer)
 
     def create_channel(self) -> CompletionChannel:
         return CompletionChannel(self.pointer)

@@ -50,7 +50,7 @@ class Limits(NamedTuple):
     windows: bool  # of type 2
 
 
-class Path(NamedTuple):
+class PathAttributes(NamedTuple):
     """All that takes a QP to the ready-to-send state."""
 
     gid_index: int
@@ -83,7 +83,7 @@ class Region(ABC):
     def close(self) -> None: ...
 
 
-class Window(ABC):
+class MemoryWindow(ABC):
     """A type-2 memory window. Closing it unbinds it, even from a QP that has failed."""
 
     rkey: int
@@ -133,7 +133,7 @@ class QueuePair(ABC):
         """Moves to INIT, in which receives can be posted."""
 
     @abstractmethod
-    def connect(self, path: Path) -> None: ...
+    def connect(self, path: PathAttributes) -> None: ...
 
     @abstractmethod
     def build_receive_ring(self, spans: Sequence[Span], length: int) -> None: ...
@@ -156,11 +156,13 @@ class QueuePair(ABC):
         """Posts one RDMA write or read for each piece, and signals the last."""
 
     @abstractmethod
-    def post_bind(self, window: Window, region: Region, address: int, length: int, access: Access, wr_id: int) -> None:
+    def post_bind(
+        self, window: MemoryWindow, region: Region, address: int, length: int, access: Access, wr_id: int
+    ) -> None:
         """Binds the window under its next key, which `window.rkey` then holds."""
 
     @abstractmethod
-    def post_invalidate(self, window: Window, wr_id: int) -> None: ...
+    def post_invalidate(self, window: MemoryWindow, wr_id: int) -> None: ...
 
     @abstractmethod
     def fail(self) -> None:
@@ -182,7 +184,7 @@ class Context(ABC):
     def register(self, memory: memoryview, access: Access) -> Region: ...
 
     @abstractmethod
-    def create_window(self) -> Window: ...
+    def create_window(self) -> MemoryWindow: ...
 
     @abstractmethod
     def create_channel(self) -> CompletionChannel: ...

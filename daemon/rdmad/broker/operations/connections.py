@@ -7,8 +7,9 @@ from rdmad.broker import views
 from rdmad.broker.explain import explain
 from rdmad.broker.operations.table import Caller, Http, operation
 from rdmad.broker.processes import holder_name
-from rdmad.broker.records import Holder, Record
+from rdmad.broker.records import Booking, Holder
 from rdmad.broker.service import Service
+from rdmad.broker.states import SHOWN_AS
 from rdmad.broker.views import GrantFields
 from rdmad.host.process import Facts, read_facts
 from rdmad.protocol.base import ById, Empty, Page
@@ -32,36 +33,36 @@ class ConnectionPage(Page[Grant]):
     pass
 
 
-def _find(service: Service, connection_id: str) -> Record:
-    record = service.books.records.get(connection_id)
-    if not record or not record.state:
+def _find(service: Service, connection_id: str) -> Booking:
+    booking = service.books.bookings.get(connection_id)
+    if not booking or not booking.is_shown:
         raise NotFound(f"there is no connection {connection_id}")
-    return record
+    return booking
 
 
-def _own(service: Service, caller: Caller, connection_id: str) -> Record:
-    record = _find(service, connection_id)
-    caller.require_owner(record.holder, f"connection {connection_id}")
-    return record
+def _own(service: Service, caller: Caller, connection_id: str) -> Booking:
+    booking = _find(service, connection_id)
+    caller.require_owner(booking.holder, f"connection {connection_id}")
+    return booking
 
 
-async def _outcome(service: Service, record: Record) -> GrantFields:
-    if record.walk:
+async def _outcome(service: Service, booking: Booking) -> GrantFields:
+    if booking.walk:
         ended = asyncio.Event()
-        record.walk.on_end = ended.set
+        booking.walk.on_end = ended.set
         await ended.wait()
-    if record.cause and not record.seat and not record.on_tcp:
-        attempts = [Attempt.model_validate(each) for each in views.attempts(record)]
-        raise Refused(views.detail(record), reason=record.cause.reason, attempts=attempts)
-    if not record.state:
-        raise NotFound(f"connection {record.id} was closed while it waited")
+    if booking.cause and not booking.placement and not booking.on_tcp:
+        attempts = [Attempt.model_validate(each) for each in views.attempts(booking)]
+        raise Refused(views.detail(booking), reason=booking.cause.reason, attempts=attempts)
+    if not booking.is_shown:
+        raise NotFound(f"connection {booking.id} was closed while it waited")
     books = service.books
-    if record in books.changed:
+    if booking in books.changed:
         # A grant that a restart would forget is no grant. One that was never stored is taken back.
-        if not record.is_stored:
-            service.broker.close(record)
+        if not booking.is_stored:
+            service.broker.close(booking)
         raise Unavailable(f"the books cannot be stored: {books.storage_failure}")
-    return views.grant(record)
+    return views.grant(booking)
 
 
 @operation("Open", Http("POST", "/v1/connections", 201, LeasedRequest), wrapper="connection")
@@ -69,22 +70,22 @@ async def open_connection(service: Service, caller: Caller, request: Request) ->
     """Asks for a connection, and gets one on RDMA or on TCP."""
     route = await service.route_to(request.peer) if request.peer else None
     if peer := caller.peer:
-        record = service.broker.open(
+        booking = service.broker.open(
             service.processes.known(peer) or await service.processes.holder(peer), request, route
         )
-        caller.undo = lambda: service.broker.close(record) if record.state else None
+        caller.undo = lambda: service.broker.close(booking) if booking.is_shown else None
     else:
         leased = LeasedRequest.model_validate(request)
-        record = service.broker.open(service.http_holder(leased.holder), request, route, leased.ttl_seconds)
-    return await _outcome(service, record)
+        booking = service.broker.open(service.http_holder(leased.holder), request, route, leased.ttl_seconds)
+    return await _outcome(service, booking)
 
 
 @operation("Confirm", Http("POST", "/v1/connections/{id}/confirm"), wrapper="connection")
 async def confirm(service: Service, caller: Caller, real: Confirmation) -> GrantFields:
     """Says that the QP exists. If its real caps do not fit, the answer is the next offer instead."""
-    record = _own(service, caller, real.id)
-    service.broker.confirm(record, real)
-    return await _outcome(service, record)
+    booking = _own(service, caller, real.id)
+    service.broker.confirm(booking, real)
+    return await _outcome(service, booking)
 
 
 @operation("Refuse", Http("POST", "/v1/connections/{id}/refuse"), wrapper="connection")
@@ -92,9 +93,9 @@ async def refuse(service: Service, caller: Caller, report: RefusalReport) -> Gra
     """Says that the QP could not be made, or is gone. Gives the next rung, the next device, or TCP."""
     if caller.peer and report.errno in (errno.ENOMEM, errno.EPERM):
         await service.processes.holder(caller.peer, fresh=True)
-    record = _own(service, caller, report.id)
-    service.broker.refuse(record, report)
-    return await _outcome(service, record)
+    booking = _own(service, caller, report.id)
+    service.broker.refuse(booking, report)
+    return await _outcome(service, booking)
 
 
 @operation("Retry", Http("POST", "/v1/connections/{id}/retry"), wrapper="connection")
@@ -103,17 +104,17 @@ async def retry(service: Service, caller: Caller, retrial: Retrial) -> GrantFiel
     route = _own(service, caller, retrial.id).hints.route
     if peer := retrial.peer or (route.peer if route else None):
         route = await service.route_to(peer)
-    record = _own(service, caller, retrial.id)
-    service.broker.retry(record, route, tuple(retrial.avoid))
-    return await _outcome(service, record)
+    booking = _own(service, caller, retrial.id)
+    service.broker.retry(booking, route, tuple(retrial.avoid))
+    return await _outcome(service, booking)
 
 
 @operation("Renew", Http("POST", "/v1/connections/{id}/renew"), on_socket=False)
 async def renew(service: Service, caller: Caller, renewal: Renewal) -> GrantFields:
     """Extends the lease."""
-    record = _own(service, caller, renewal.id)
-    service.broker.renew(record, renewal.ttl_seconds)
-    return views.grant(record)
+    booking = _own(service, caller, renewal.id)
+    service.broker.renew(booking, renewal.ttl_seconds)
+    return views.grant(booking)
 
 
 @operation("Close", Http("DELETE", "/v1/connections/{id}", 204))
@@ -149,13 +150,15 @@ async def get_connection(service: Service, caller: Caller, which: ById) -> Grant
 @operation("ListConnections", Http("GET", "/v1/connections"))
 async def list_connections(service: Service, caller: Caller, query: ConnectionQuery) -> ConnectionPage:
     """Lists connections, oldest first."""
-    rows = [record for record in service.books.records.values() if record.state]
+    rows = [booking for booking in service.books.bookings.values() if booking.is_shown]
     if query.state:
-        rows = [record for record in rows if record.state == query.state]
+        rows = [booking for booking in rows if SHOWN_AS[booking.state] == query.state]
     if query.transport:
-        rows = [record for record in rows if record.on_tcp == (query.transport == "tcp")]
+        rows = [booking for booking in rows if booking.on_tcp == (query.transport == "tcp")]
     if query.device:
-        rows = [record for record in rows if record.seat and record.seat.post.device.name == query.device]
+        rows = [
+            booking for booking in rows if booking.placement and booking.placement.booked.device.name == query.device
+        ]
     if query.holder:
-        rows = [record for record in rows if record.holder.name == query.holder]
+        rows = [booking for booking in rows if booking.holder.name == query.holder]
     return ConnectionPage.model_validate(views.page(rows, query, views.grant))

@@ -30,10 +30,10 @@ async def get_status(service: Service, caller: Caller, _: NoParameters) -> Statu
 async def list_devices(service: Service, caller: Caller, query: DeviceQuery) -> DevicePage:
     """Lists devices, with their ports."""
     rows = (
-        post
-        for post in service.books.posts.values()
-        if query.device in (None, post.device.name)
-        and (not query.state or any(port.state == query.state for port in post.device.ports.values()))
+        booked
+        for booked in service.books.devices.values()
+        if query.device in (None, booked.device.name)
+        and (not query.state or any(port.state == query.state for port in booked.device.ports.values()))
     )
     return DevicePage.model_validate(views.page(rows, query, partial(views.device, service.broker)))
 
@@ -45,7 +45,7 @@ async def get_device(service: Service, caller: Caller, which: ByName) -> Device:
     device = devices.named(which.name) or devices.by_id.get(which.name)
     if not device:
         raise NotFound(f"there is no device {which.name}")
-    return views.device(service.broker, service.books.posts[device.id])
+    return views.device(service.broker, service.books.devices[device.id])
 
 
 @operation("ListHolders", Http("GET", "/v1/holders"))
@@ -58,14 +58,14 @@ async def list_holders(service: Service, caller: Caller, query: HolderQuery) -> 
 
 
 def _matches(entry: Entry, query: HolderQuery) -> bool:
-    records = entry.managed.records if entry.managed else ()
+    bookings = entry.managed.bookings if entry.managed else ()
     return (
         query.holder in (None, entry.name)
-        and (not query.transport or any(record.on_tcp == (query.transport == "tcp") for record in records))
+        and (not query.transport or any(booking.on_tcp == (query.transport == "tcp") for booking in bookings))
         and (
             not query.device
             or bool(entry.seen and query.device in entry.seen.objects)
-            or any(record.seat and record.seat.post.device.name == query.device for record in records)
+            or any(booking.placement and booking.placement.booked.device.name == query.device for booking in bookings)
         )
     )
 

@@ -52,26 +52,26 @@ class Journal:
         books = self._books
         now = books.clock()
         saved, deleted = [], books.dead_rows.copy()
-        for record in books.changed:
-            if record.state:
-                lease_end = books.deadlines.due(("lease", record)) if record.ttl_seconds else None
-                saved.append((record.serial, rows.encode(record, now, lease_end)))
-            elif record.is_stored:
-                deleted.append((record.serial,))
+        for booking in books.changed:
+            if booking.is_shown:
+                lease_end = books.deadlines.due(("lease", booking)) if booking.ttl_seconds else None
+                saved.append((booking.serial, rows.encode(booking, now, lease_end)))
+            elif booking.is_stored:
+                deleted.append((booking.serial,))
         try:
             self._database.write(saved, deleted, books.port_downs)
         except sqlite3.Error as error:
             if not books.storage_failure:
                 log.error("the books cannot be stored, so there are no new grants: %s", error)
             books.storage_failure = str(error)
-            books.changed = {record: None for record in books.changed if record.state or record.is_stored}
+            books.changed = {booking: None for booking in books.changed if booking.is_shown or booking.is_stored}
             books.set_deadline(("store", None), RETRY_SECONDS)
             return
         if books.storage_failure and (saved or deleted):
             log.info("the books are being stored again")
             books.storage_failure = None
-        for record in books.changed:
-            record.is_stored = record.state is not None
+        for booking in books.changed:
+            booking.is_stored = booking.is_shown
         books.changed.clear()
         books.dead_rows.clear()
         books.port_downs.clear()

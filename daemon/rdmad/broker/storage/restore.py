@@ -6,7 +6,8 @@ from ipaddress import IPv6Address, ip_address
 
 from rdmad.broker import sizing
 from rdmad.broker.broker import Broker
-from rdmad.broker.records import Holder, Record, Seat, Step, Wants
+from rdmad.broker.records import Booking, Holder, Placement, Step, Wants
+from rdmad.broker.states import Change, State
 from rdmad.broker.storage.rows import Row, StoredGid, StoredWants
 from rdmad.devices.placement import Hints
 from rdmad.host.database import PortDowns
@@ -43,55 +44,58 @@ def restore(broker: Broker, holder: Holder, serial: int, row: Row, port_downs: P
         stored_wants,
         peer,
         lease,
-        state,
-        stored_seat,
+        shown_state,
+        stored_placement,
         runs,
         blocks_rung,
         steps,
         cause,
         flags,
     ) = row
+    on_tcp, was_active, keeps_blocks = flags
+    state = State.ON_TCP if on_tcp else State(shown_state)
     wants = _wants(stored_wants)
     hints = _hints(peer, holder.facts.numa_node)
-    record = Record(
+    booking = Booking(
         serial, connection_id, holder, wants, hints, Holding(holder.account), lease[0] if lease else None, state
     )
-    books.enter(record)
-    record.is_stored, record.is_unclaimed = True, holder.pid is not None
-    record.blocks_rung = Rung(*blocks_rung) if blocks_rung else None
-    record.steps = tuple([Step(device, port, Rung(*rung), reason) for device, port, rung, reason in steps])
-    record.cause = Refusal(*cause) if cause else None
-    on_tcp, record.was_active, record.keeps_blocks = flags
-    books.set_on_tcp(record, on_tcp)
+    books.enter(booking)
+    booking.is_stored, booking.is_unclaimed = True, holder.pid is not None
+    booking.blocks_rung = Rung(*blocks_rung) if blocks_rung else None
+    booking.steps = tuple([Step(device, port, Rung(*rung), reason) for device, port, rung, reason in steps])
+    booking.cause = Refusal(*cause) if cause else None
+    booking.was_active, booking.keeps_blocks = was_active, keeps_blocks
     if lease:
-        books.set_deadline(("lease", record), lease[1] - books.clock())
+        books.set_deadline(("lease", booking), lease[1] - books.clock())
     for slab_id, first, count, device_ids in runs:
-        devices = [books.posts[each].device.account for each in device_ids if each in books.posts]
+        devices = [books.devices[each].device.account for each in device_ids if each in books.devices]
         books.ledger.adopt_blocks(
-            record.holding, slab_id, wants.block_size, first, count, devices, fetched=holder.pid is not None
+            booking.holding, slab_id, wants.block_size, first, count, devices, fetched=holder.pid is not None
         )
-    post = books.posts.get(stored_seat[0]) if stored_seat else None
-    if stored_seat and post and stored_seat[1] in post.device.ports:
-        device_id, port, gid, other_ports, rung, inline, queue_bytes = stored_seat
-        seat = Seat(post, port, _gid(gid), other_ports, wants.rung if rung == wants.rung else Rung(*rung), inline)
-        price = sizing.quote_of(wants, seat).price
+    booked = books.devices.get(stored_placement[0]) if stored_placement else None
+    if stored_placement and booked and stored_placement[1] in booked.device.ports:
+        device_id, port, gid, other_ports, rung, inline, queue_bytes = stored_placement
+        placement = Placement(
+            booked, port, _gid(gid), other_ports, wants.rung if rung == wants.rung else Rung(*rung), inline
+        )
+        price = sizing.quote_of(wants, placement).price
         price = price if price.queue_bytes >= queue_bytes else replace(price, queue_bytes=queue_bytes)
-        books.ledger.add_qp(record.holding, post.device.account, price)
-        books.seat(record, seat)
+        books.ledger.add_qp(booking.holding, booked.device.account, price)
+        books.place(booking, placement)
         has_flapped = port_downs.get((device_id, port), 0) > stored_at
-        if port not in post.device.open_ports or (has_flapped and wants.will_confirm):
-            record.state = "interrupted"
+        if port not in booked.device.open_ports or (has_flapped and wants.will_confirm):
+            books.move(booking, Change.INTERRUPT)
         elif not wants.will_confirm:
-            record.state = "active"
-        elif state == "offered":
-            post.gate.in_flight.add(record)
-            books.set_deadline(("offer", record), books.config.admission.offer_seconds)
-    elif stored_seat:
+            books.move(booking, Change.ACTIVATE)
+        elif state is State.OFFERED:
+            booked.gate.in_flight.add(booking)
+            books.set_deadline(("offer", booking), books.config.admission.offer_seconds)
+    elif stored_placement:
         if holder.pid is None:
-            books.release_blocks(record)
-        record.was_active = True
+            books.release_blocks(booking)
+        booking.was_active = True
         broker.walks.leave_rdma(
-            record, Refusal(Reason.NO_DEVICE, "the device went while the daemon was away"), announce=False
+            booking, Refusal(Reason.NO_DEVICE, "the device went while the daemon was away"), announce=False
         )
         return
-    del books.changed[record]
+    books.changed.pop(booking, None)

@@ -8,8 +8,10 @@ from ipaddress import ip_address
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from rdmad.broker.records import MAX_WANTS_SHARED, Record, Wants
-from rdmad.protocol.connections import MAX_ADDRESSES_CACHED, SLAB_BYTES, BlockSize, State
+from rdmad.broker.records import MAX_WANTS_SHARED, Booking, Wants
+from rdmad.broker.states import SHOWN_AS, State
+from rdmad.protocol.connections import MAX_ADDRESSES_CACHED, SLAB_BYTES, BlockSize
+from rdmad.protocol.connections import State as ShownState
 from rdmad.protocol.devices import GidType
 from rdmad.protocol.reasons import Reason
 
@@ -20,7 +22,7 @@ StoredHolder = tuple[str, int | None, int | None, int | None]  # name, pid, uid,
 StoredWants = tuple[str | None, Pair, Pair, int, int, bool, BlockSize, int, int, int, int, bool, bool]
 StoredGid = tuple[int, str, GidType, str | None]  # index, address, type, netdev
 # device id, port, GID, other ports, rung, inline, queue bytes
-StoredSeat = tuple[str, int, StoredGid, int, Pair, int, int]
+StoredPlacement = tuple[str, int, StoredGid, int, Pair, int, int]
 StoredRun = tuple[str, int, int, list[str]]  # slab, first block, blocks, ids of the devices that it is registered on
 StoredStep = tuple[str, int, Pair, Reason]  # device, port, rung, reason
 
@@ -31,8 +33,8 @@ Row = tuple[
     StoredWants,
     str | None,  # peer
     tuple[float, float] | None,  # the lease's length and end
-    State,
-    StoredSeat | None,
+    ShownState,
+    StoredPlacement | None,
     list[StoredRun],
     Pair | None,  # the rung that its blocks were taken for
     list[StoredStep],
@@ -52,30 +54,38 @@ def _plain(wants: Wants) -> StoredWants:
     return (device, rung[:], floor[:], *rest)
 
 
-def encode(record: Record, now: float, lease_end: float | None) -> bytes:
-    holder, seat, price, route = record.holder, record.seat, record.holding.price, record.hints.route
-    stored_seat = None
-    if seat and price:
-        gid, rung = seat.gid.as_tuple, seat.rung[:]
-        stored_seat = (seat.post.device.id, seat.port, gid, seat.other_ports, rung, seat.inline, price.queue_bytes)
+def encode(booking: Booking, now: float, lease_end: float | None) -> bytes:
+    holder, placement, price, route = booking.holder, booking.placement, booking.holding.price, booking.hints.route
+    state, stored_placement = booking.state, None
+    if placement and price:
+        gid, rung = placement.gid.as_tuple, placement.rung[:]
+        stored_placement = (
+            placement.booked.device.id,
+            placement.port,
+            gid,
+            placement.other_ports,
+            rung,
+            placement.inline,
+            price.queue_bytes,
+        )
     runs = []
-    for slab, first, count in record.holding.runs:
+    for slab, first, count in booking.holding.runs:
         runs.append((slab.id, first, count, list(slab.registered_on.values())))
     return to_json(
         (
-            record.id,
+            booking.id,
             now,
             (holder.name, holder.pid, holder.uid, holder.facts.started),
-            _plain(record.wants),
+            _plain(booking.wants),
             _address_text(route.peer) if route else None,
-            (record.ttl_seconds, lease_end) if lease_end else None,
-            record.state,
-            stored_seat,
+            (booking.ttl_seconds, lease_end) if lease_end else None,
+            SHOWN_AS[state],
+            stored_placement,
             runs,
-            record.blocks_rung and record.blocks_rung[:],
-            record.steps,
-            record.cause,
-            (record.on_tcp, record.was_active, record.keeps_blocks),
+            booking.blocks_rung and booking.blocks_rung[:],
+            booking.steps,
+            booking.cause,
+            (state is State.ON_TCP, booking.was_active, booking.keeps_blocks),
         )
     )
 
@@ -88,8 +98,8 @@ def check_all(texts: Iterable[bytes]) -> None:
     taken: dict[tuple[str, int], int] = {}
     addresses: set[str] = set()
     for text in texts:
-        _, _, _, wants, peer, _, _, seat, runs, *_ = ROW.validate_json(text)
-        addresses.update((peer or "::", seat[2][1] if seat else "::"))
+        _, _, _, wants, peer, _, _, placement, runs, *_ = ROW.validate_json(text)
+        addresses.update((peer or "::", placement[2][1] if placement else "::"))
         for slab, first, count, _ in runs:
             key = (slab, block_size := wants[6])
             if not 0 <= first < first + count <= SLAB_BYTES // block_size:

@@ -33,7 +33,7 @@ async def _from_host(config: Config, captured: Path | None) -> Inventory:
     if service.scanner and service.scanner.failure:
         raise OSError(f"cannot list the RDMA devices: {service.scanner.failure}")
     await service.census.refresh(however_fresh=True)
-    devices = [views.device(service.broker, post) for post in service.books.posts.values()]
+    devices = [views.device(service.broker, booked) for booked in service.books.devices.values()]
     return service.status(), devices, [holder_views.holder(entry) for entry in service.census.entries()]
 
 

@@ -133,7 +133,7 @@ class Window:
         await self._changed.until(lambda: ticket.succeeded is not None or self._is_closing)
         return (link.epoch, region.address + offset, window.rkey) if ticket.succeeded else _NO_KEY
 
-    async def _unbind(self, link: Link, window: verbs.Window, bind: Ticket) -> None:
+    async def _unbind(self, link: Link, window: verbs.MemoryWindow, bind: Ticket) -> None:
         one_sided = link.one_sided
         if one_sided.credits.withdraw(bind) or (
             await self._outcome(link, bind)

@@ -7,7 +7,7 @@ from rdmad.verbs import interface
 from rdmad.verbs.interface import Access, Caps
 from rdmad.verbs.profiles import Profile
 from rdmad.verbs.simulated.completions import CompletionChannel, CompletionQueue
-from rdmad.verbs.simulated.memory import KeyTable, Region, Window
+from rdmad.verbs.simulated.memory import KeyTable, MemoryWindow, Region
 from rdmad.verbs.simulated.queue_pair import QueuePair
 
 
@@ -23,10 +23,10 @@ class Context(interface.Context):
     def register(self, memory: memoryview, access: Access) -> Region:
         return Region(self._keys, memory, access)
 
-    def create_window(self) -> Window:
+    def create_window(self) -> MemoryWindow:
         if not self.limits.windows:
             raise OSError(errno.EOPNOTSUPP, "the device has no memory windows")
-        return Window(self._keys)
+        return MemoryWindow(self._keys)
 
     def create_channel(self) -> CompletionChannel:
         return CompletionChannel()

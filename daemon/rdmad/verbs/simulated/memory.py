@@ -13,7 +13,7 @@ class KeyTable:
     """One protection domain. A key is an index and 8 bits that vary, as on an adapter."""
 
     def __init__(self, *, enforces_window_bounds: bool) -> None:
-        self.entries: dict[int, Region | Window] = {}
+        self.entries: dict[int, Region | MemoryWindow] = {}
         self.indexes = itertools.count(1)
         self._enforces_window_bounds = enforces_window_bounds
 
@@ -27,7 +27,7 @@ class KeyTable:
         if not length:
             return memoryview(bytearray())  # Adapters check no key for an empty transfer.
         entry = self.entries.get(rkey >> 8)
-        if not isinstance(entry, Window):
+        if not isinstance(entry, MemoryWindow):
             return self.local(rkey, address, length, needed)
         if entry.rkey != rkey or entry.qp is not qp or not entry.region or needed not in entry.access:
             return None
@@ -46,7 +46,7 @@ class Region(interface.Region):
         self.lkey = self.rkey = index << 8
         self.address = index % (1 << 23) * _REGION_SPACING
         self.access = access
-        self.windows: set[Window] = set()
+        self.windows: set[MemoryWindow] = set()
         self._memory = memory[:]
         self._table = table
         table.entries[index] = self
@@ -62,18 +62,18 @@ class Region(interface.Region):
         self._memory.release()
 
 
-class Window(interface.Window):
+class MemoryWindow(interface.MemoryWindow):
     def __init__(self, table: KeyTable) -> None:
         index = next(table.indexes)
         self.rkey = index << 8
         self.qp: object = None
         self.region: Region | None = None
-        self._siblings: set[Window] = set()
+        self._siblings: set[MemoryWindow] = set()
         self._table = table
         table.entries[index] = self
 
     def bind(
-        self, qp: object, siblings: set["Window"], region: Region, address: int, length: int, access: Access
+        self, qp: object, siblings: set["MemoryWindow"], region: Region, address: int, length: int, access: Access
     ) -> bool:
         needed = Access.MW_BIND | (Access.LOCAL_WRITE if Access.REMOTE_WRITE in access else 0)
         if self.region or self._table.local(region.lkey, address, length, needed) is None:

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Literal, NamedTuple, cast
 
 from rdmad.verbs import interface
-from rdmad.verbs.interface import RECEIVE_ID, Access, Block, Caps, Path, Piece, Span, Status
+from rdmad.verbs.interface import RECEIVE_ID, Access, Block, Caps, PathAttributes, Piece, Span, Status
 from rdmad.verbs.simulated.cable import Cable, new_qp_number
 from rdmad.verbs.simulated.completions import CompletionQueue
-from rdmad.verbs.simulated.memory import KeyTable, Region, Window
+from rdmad.verbs.simulated.memory import KeyTable, MemoryWindow, Region
 
 
 class Packet(IntEnum):
@@ -41,7 +41,7 @@ class QueuePair(interface.QueuePair):
         self._cq = cq
         self._honoured_inline = honoured_inline
         self._cable: Cable | None = None
-        self._windows: set[Window] = set()
+        self._windows: set[MemoryWindow] = set()
         self._sends: deque[Posted] = deque()
         self._receives: deque[Block] = deque()
         self._send_slots_used = 0
@@ -57,7 +57,7 @@ class QueuePair(interface.QueuePair):
         self._cable = Cable(self.number, self._cq.channel, self._on_packet, self._retire)
         self.state = "init"
 
-    def connect(self, path: Path) -> None:
+    def connect(self, path: PathAttributes) -> None:
         if self.state != "init" or not self._cable:
             raise OSError(errno.EINVAL, "the QP is not in INIT")
         self._expected_psn = path.remote_psn
@@ -133,10 +133,16 @@ class QueuePair(interface.QueuePair):
         self._retire()
 
     def post_bind(
-        self, window: interface.Window, region: interface.Region, address: int, length: int, access: Access, wr_id: int
+        self,
+        window: interface.MemoryWindow,
+        region: interface.Region,
+        address: int,
+        length: int,
+        access: Access,
+        wr_id: int,
     ) -> None:
         self._claim_send_slots(1)
-        bound = self._is_working() and cast(Window, window).bind(
+        bound = self._is_working() and cast(MemoryWindow, window).bind(
             self, self._windows, cast(Region, region), address, length, access
         )
         if bound:
@@ -144,11 +150,11 @@ class QueuePair(interface.QueuePair):
         self._post_local(wr_id, Status.SUCCESS if bound else Status.MW_BIND_ERR)
         self._retire()
 
-    def post_invalidate(self, window: interface.Window, wr_id: int) -> None:
+    def post_invalidate(self, window: interface.MemoryWindow, wr_id: int) -> None:
         self._claim_send_slots(1)
         valid = self._is_working() and window in self._windows
         if valid:
-            cast(Window, window).unbind()
+            cast(MemoryWindow, window).unbind()
         self._post_local(wr_id, Status.SUCCESS if valid else Status.MW_BIND_ERR)
         self._retire()
 
