@@ -1,11 +1,12 @@
 """Connections that use RDMA when it is to be had, and TCP when it is not. See docs/library.md."""
 
 from rdmad import testing
-from rdmad.client.connection import Connection
-from rdmad.client.endpoints import Listener, connect, listen
-from rdmad.client.mads import MadSubscription, subscribe_mads
-from rdmad.client.remote.registration import Registration, register
-from rdmad.client.remote.windows import Window
+from rdmad.client.aio.connect import connect
+from rdmad.client.aio.connection import Connection, Stats
+from rdmad.client.aio.listener import Listener, listen
+from rdmad.client.aio.mads import MadSubscription, subscribe_mads
+from rdmad.client.aio.registration import Registration, register
+from rdmad.client.aio.windows import Window
 from rdmad.protocol.connections import Attempt, Grant
 from rdmad.protocol.errors import AccessError, ConnectionLost, Error, MessageTooLarge, Refused
 from rdmad.protocol.mads import Mad
@@ -23,6 +24,7 @@ __all__ = [
     "MessageTooLarge",
     "Refused",
     "Registration",
+    "Stats",
     "Window",
     "connect",
     "listen",

@@ -6,11 +6,11 @@ import json
 import pytest
 
 import rdmad
-from rdmad.client.channel import WINDOW_BYTES
-from rdmad.client.link import Link
-from rdmad.client.wire import PREFIX, SEGMENT, STATUS, Frame, Record
+from rdmad.client.core.stream import CREDIT_BYTES
+from rdmad.client.core.wire import PREFIX, SEGMENT, STATUS, Frame, Record
+from rdmad.client.rdma.path import RdmaPath
 from tests.support.daemon import device
-from tests.support.pairs import exchange, link_of, pair, until
+from tests.support.pairs import exchange, pair, path_of, until
 
 HELLO = {
     "protocol": "rdmad",
@@ -101,7 +101,7 @@ def segment(offset, data):
     [
         (segment(0, PREFIX.pack(Record.MESSAGE, (64 << 20) + 1)), "announced 67108865 bytes"),
         (segment(5, b"x"), "gap"),
-        (segment(0, frame(Record.MESSAGE, b"") * (WINDOW_BYTES // 64 + 1)), "without credit"),
+        (segment(0, frame(Record.MESSAGE, b"") * (CREDIT_BYTES // 64 + 1)), "without credit"),
         (frame(Frame.STATUS, STATUS.pack(0, 1000, 0, 0)), "never sent"),
         (frame(Frame.STATUS, STATUS.pack(0, 0, 1000, 0)), "never sent"),
         (frame(Frame.STATUS, STATUS.pack(1, 0, 0, 1 << 40)), "more receives than its queue holds"),
@@ -114,8 +114,8 @@ def segment(offset, data):
 async def test_a_peer_that_lies_loses_its_connection(start_daemon, lie, words):
     start_daemon()
     async with pair() as (liar, victim), pair() as bystanders:
-        liar._negotiator.tcp.transport.write(lie)
-        await until(lambda: victim._channel.is_over)
+        liar._driver.tcp.write([lie])
+        await until(lambda: victim._stream.is_over)
         with pytest.raises(rdmad.ConnectionLost, match=words):
             async for _ in victim:
                 pass
@@ -124,9 +124,9 @@ async def test_a_peer_that_lies_loses_its_connection(start_daemon, lie, words):
 
 async def test_a_peer_that_overstates_its_depth_costs_only_the_rdma_path(start_daemon, monkeypatch):
     start_daemon(device())
-    endpoint = Link.endpoint
-    monkeypatch.setattr(Link, "endpoint", lambda link: endpoint(link).model_copy(update={"recv_wr": 4096}))
+    endpoint = RdmaPath.endpoint
+    monkeypatch.setattr(RdmaPath, "endpoint", lambda path: endpoint(path).model_copy(update={"recv_wr": 4096}))
     async with pair(recv_wr=4) as (near, far):
-        link = link_of(near)
+        path = path_of(near)
         await exchange(near, far, bytes(range(256)) * 1000)
-        assert "RNR" in link.failure.detail
+        assert "RNR" in path.failure.detail

@@ -7,18 +7,15 @@ import sys
 import pytest
 
 import rdmad
-from rdmad.client import adapter, connector
-from rdmad.client.link import Link
-from rdmad.client.wire import SEGMENT
+from rdmad.client.core import connector
+from rdmad.client.core.wire import SEGMENT
+from rdmad.client.grants import holdings
+from rdmad.client.rdma.path import RdmaPath
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.verbs.simulated.completions import CompletionQueue
 from rdmad.verbs.simulated.queue_pair import QueuePair
 from tests.support.daemon import device
-from tests.support.pairs import exchange, link_of, pair, until
-
-
-def on(transport, ends):
-    return until(lambda: all(end.transport == transport and end.grant.state == "active" for end in ends))
+from tests.support.pairs import exchange, on, pair, path_of, until
 
 
 async def test_a_connection_moves_to_another_port(start_daemon):
@@ -89,13 +86,13 @@ async def test_after_a_removal_the_holder_has_closed_the_device_once_though_dest
     async with pair() as ends:
         for kind in (QueuePair, CompletionQueue):
             monkeypatch.setattr(kind, "close", failing(kind.close))
-        opened = link_of(ends[0]).station.adapter
+        opened = path_of(ends[0]).adapter
         daemon.fault("sim0", "remove")
         daemon.fault("sim0", "remove")
         await until(lambda: opened.is_closed)
         await exchange(*ends)
     assert len(destroyed) == len(set(destroyed)) == 4
-    assert not adapter.by_daemon[daemon.socket,].adapters
+    assert not holdings.by_daemon[daemon.socket,]._adapters
     assert daemon.is_empty()
 
 
@@ -127,23 +124,27 @@ async def test_cuts_at_random_points_lose_repeat_and_reorder_nothing(start_daemo
     monkeypatch.setattr(connector, "LONGEST_RETRY_SECONDS", 0.002)
     rng = random.Random(seed)
     cuts = {"in a message": 0, "in a failover": 0}
-    post, connect = Link._post, Link.connect
+    post, connect = RdmaPath.post_sends, RdmaPath.connect
 
-    def cut(link):
-        rng.choice([link.queues.qp.fail, lambda: link.fail(Refusal(Reason.PATH_FAILED, "cut"))])()
+    def cut(path):
+        rng.choice([path.queues.qp.fail, lambda: path.fail(Refusal(Reason.PATH_FAILED, "cut"))])()
 
-    def post_and_maybe_cut(link, first, count, last_length):
-        post(link, first, count, last_length)
-        if (count > 1 or last_length > SEGMENT.size) and rng.random() < 0.1 and not link.failure:
+    def post_and_maybe_cut(path, sends):
+        post(path, sends)
+        _, count, last_length, _ = sends
+        if (count > 1 or last_length > SEGMENT.size) and rng.random() < 0.1 and not path.failure:
             # Small messages are cut too, but only long ones count.
             cuts["in a message"] += count > 1 or last_length > SEGMENT.size + 4000
-            cut(link)
+            cut(path)
 
-    async def connect_and_maybe_cut(link, *arguments):
-        await connect(link, *arguments)
-        if rng.random() < 0.2 and not link.failure:
-            cuts["in a failover"] += 1
-            cut(link)
+    def connect_and_maybe_cut(path, peer, on_connected, on_completions):
+        def maybe_cut(layout):
+            on_connected(layout)
+            if rng.random() < 0.2 and not path.failure:
+                cuts["in a failover"] += 1
+                cut(path)
+
+        connect(path, peer, maybe_cut, on_completions)
 
     def message(direction, number):
         source = random.Random(f"{seed} {direction} {number}")
@@ -168,17 +169,17 @@ async def test_cuts_at_random_points_lose_repeat_and_reorder_nothing(start_daemo
         await sending
 
     async with pair(fallback=seed % 2 == 0) as (near, far):
-        monkeypatch.setattr(Link, "_post", post_and_maybe_cut)
-        monkeypatch.setattr(Link, "connect", connect_and_maybe_cut)
+        monkeypatch.setattr(RdmaPath, "post_sends", post_and_maybe_cut)
+        monkeypatch.setattr(RdmaPath, "connect", connect_and_maybe_cut)
         await asyncio.gather(stream(0, near, far), stream(1, far, near))
-        monkeypatch.setattr(Link, "_post", post)
+        monkeypatch.setattr(RdmaPath, "post_sends", post)
         await on("rdma", (near, far))
 
 
 async def test_close_tells_once_of_a_loss_that_no_other_call_has_told_of():
     async with pair() as (near, far):
-        far._channel.lose("it dies")
+        far._driver.lose("it dies")
         await near.send(b"into the void")
-        await until(lambda: near._channel.is_over)
+        await until(lambda: near._stream.is_over)
         with pytest.raises(rdmad.ConnectionLost, match="may not have arrived"):
             await near.close()

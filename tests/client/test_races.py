@@ -13,17 +13,17 @@ import pytest
 import uvloop
 
 import rdmad
-from rdmad.client import connector, negotiation, wire
-from rdmad.client.acceptor import Acceptor
-from rdmad.client.channel import WINDOW_BYTES
-from rdmad.client.link import Link
-from rdmad.client.session import Session
+from rdmad.client.core import connector, wire
+from rdmad.client.core.handshake import Handshake
+from rdmad.client.core.stream import CREDIT_BYTES
+from rdmad.client.grants.devices import OpenDevices
+from rdmad.client.rdma.path import RdmaPath
 from rdmad.protocol.errors import Unavailable
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.verbs.simulated.cable import Cable
 from rdmad.verbs.simulated.queue_pair import QueuePair
 from tests.support.daemon import device
-from tests.support.pairs import exchange, link_of, pair, until
+from tests.support.pairs import epoch_of, exchange, pair, path_of, until
 
 PATIENCE_SECONDS = 30
 
@@ -32,18 +32,13 @@ PATIENCE_SECONDS = 30
 @pytest.mark.parametrize("closes", [True, False])
 async def test_a_peer_that_sends_and_leaves_at_once_is_still_accepted(start_daemon, monkeypatch, served_by, closes):
     start_daemon(device())
-    handshake = Acceptor._handshake
-
-    async def slow_to_wake(acceptor):
-        await handshake(acceptor)
-        await acceptor._until(lambda: False)
-
-    monkeypatch.setattr(Acceptor, "_handshake", slow_to_wake)
+    advance = Handshake.advance
+    monkeypatch.setattr(Handshake, "advance", lambda handshake: handshake._terms.is_connector and advance(handshake))
     async with await rdmad.listen("127.0.0.1", 0, device=served_by) as listener:
         async with await rdmad.connect("127.0.0.1", listener.port) as near:
             await near.send(b"only this")
             if not closes:
-                near._channel.lose("it dies")
+                near._driver.lose("it dies")
                 with pytest.raises(rdmad.ConnectionLost):
                     await near.close()
         async with await asyncio.wait_for(listener.accept(), PATIENCE_SECONDS) as far:
@@ -76,18 +71,18 @@ asyncio.run(main())
 @pytest.mark.parametrize("side", [0, 1])
 async def test_a_port_that_fails_in_mid_setup_gives_way_to_another(start_daemon, monkeypatch, side):
     daemon = start_daemon(device("a") + device("b") + device("c"))
-    connect, failed = Link.connect, []
+    connect, failed = RdmaPath.connect, []
 
-    async def connect_as_the_port_fails(link, *arguments):
-        if link.grant.device != "c" and not failed:
-            failed.append(link.grant.device)
-            daemon.fault(link.grant.device, "port_down")
-            await until(lambda: link.failure)
-        await connect(link, *arguments)
+    def connect_as_the_port_fails(path, *arguments):
+        if path.grant.device != "c" and not failed:
+            failed.append(path.grant.device)
+            daemon.fault(path.grant.device, "port_down")
+        else:
+            connect(path, *arguments)
 
-    monkeypatch.setattr(Link, "connect", connect_as_the_port_fails)
+    monkeypatch.setattr(RdmaPath, "connect", connect_as_the_port_fails)
     async with pair(**{("acceptor", "connector")[side]: {"device": "c"}}) as ends:
-        await until(lambda: all(map(link_of, ends)), PATIENCE_SECONDS)
+        await until(lambda: all(map(path_of, ends)), PATIENCE_SECONDS)
         assert failed
         await exchange(*ends)
 
@@ -95,18 +90,18 @@ async def test_a_port_that_fails_in_mid_setup_gives_way_to_another(start_daemon,
 async def test_credit_that_rode_on_a_lost_probe_is_given_again(start_daemon, monkeypatch):
     start_daemon(device())
     monkeypatch.setattr(connector, "LONGEST_RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(negotiation, "PROOF_SECONDS", 0.02)
-    message = bytes(WINDOW_BYTES // 8)
+    monkeypatch.setattr(connector, "PROOF_SECONDS", 0.02)
+    message = bytes(CREDIT_BYTES // 8)
     async with pair() as (near, far):
         monkeypatch.setattr(QueuePair, "post_sends", lambda *arguments: None)
-        link_of(near).fail(Refusal(Reason.PATH_FAILED, "cut"))
+        path_of(near).fail(Refusal(Reason.PATH_FAILED, "cut"))
         await until(lambda: near.transport == far.transport == "tcp")
         for _ in range(8):
             await far.send(message)
-        await until(lambda: len(near._channel.messages) == 8)
+        await until(lambda: len(near._stream.messages) == 8)
         for _ in range(8):
             await near.recv()
-            await until(lambda: near._channel.reported_consumed == near._channel.consumed)
+            await until(lambda: near._stream._reported_consumed == near._stream.consumed)
         await asyncio.wait_for(far.send(b"more"), PATIENCE_SECONDS)
 
 
@@ -121,7 +116,7 @@ async def test_a_peer_without_rdma_that_falls_silent_holds_no_setup_slot(start_d
             for kind, message in ((wire.Frame.HELLO, hello), (wire.Frame.CONTROL, propose)):
                 body = message.model_dump_json().encode()
                 silent.sendall(wire.PREFIX.pack(kind, len(body)) + body)
-            await until(lambda: any(each._epoch for each in listener._shaking))
+            await until(lambda: any(each.core.negotiation._proposal.epoch for each in listener._shaking))
             async with pair():
                 assert daemon.get("/v1/devices/sim0")["setups_in_flight"] == 0
 
@@ -132,8 +127,8 @@ async def test_an_offer_that_the_daemon_cannot_back_is_given_back(start_daemon, 
     async def no_slab(*arguments):
         raise Unavailable("no memory for a slab")
 
-    monkeypatch.setattr(Session, "slab", no_slab)
-    monkeypatch.setattr(connector, "MAX_TIMED_RETRIES_IF_NEVER_UP", 0)
+    monkeypatch.setattr(OpenDevices, "slab", no_slab)
+    monkeypatch.setattr(connector, "MAX_TIMED_RETRIES", 0)
     async with pair() as ends:
         await exchange(*ends)
         shown = daemon.get("/v1/connections")["items"]
@@ -160,8 +155,8 @@ async def test_a_buffer_is_the_callers_own_again_after_each_call(start_daemon, p
 def test_a_childs_copy_of_the_socket_does_not_hide_that_a_connection_was_given_up(run):
     async def give_up():
         async with pair() as (near, far):
-            with near._negotiator.tcp.transport.get_extra_info("socket").dup():
-                near._channel.lose("given up")
+            with near._driver.tcp.socket.dup():
+                near._driver.lose("given up")
                 with pytest.raises(rdmad.ConnectionLost):
                     await asyncio.wait_for(far.recv(), PATIENCE_SECONDS)
 
@@ -177,7 +172,7 @@ async def test_all_that_a_dead_peer_sent_is_read_however_deep_the_queue(start_da
                 await near.send(b"%d" % number)
             await asyncio.sleep(0)  # The burst ends.
         await near.send(b"699")
-        far._negotiator.on_socket_lost("it died")
+        far._driver._on_socket_lost("it died")
         assert [int(await far.recv()) for _ in range(700)] == list(range(700))
         with pytest.raises(rdmad.ConnectionLost):
             await near.recv()
@@ -188,10 +183,10 @@ async def test_hundreds_connect_at_once_and_come_through_a_flap(start_daemon):
     async with await rdmad.listen("127.0.0.1", 0, block_size=64) as listener:
         ends = await asyncio.gather(*(rdmad.connect("127.0.0.1", listener.port, block_size=64) for _ in range(300)))
         ends += [await listener.accept() for _ in range(300)]
-        await until(lambda: all(map(link_of, ends)))
+        await until(lambda: all(map(path_of, ends)))
         daemon.fault("sim0", "port_down")
         daemon.fault("sim0", "port_up")
-        await until(lambda: all(link_of(end) and link_of(end).epoch > 1 for end in ends))
+        await until(lambda: all(path_of(end) and epoch_of(end) > 1 for end in ends))
         daemon.fault("sim0", "port_down")
         await asyncio.gather(*(end.close() for end in ends))
     assert daemon.is_empty()
@@ -210,8 +205,6 @@ def test_loops_in_several_threads_share_the_slabs(start_daemon):
     assert daemon.is_empty()
 
 
-# asyncio itself drops a socket that it has only just accepted.
-@pytest.mark.filterwarnings("ignore:unclosed <socket.*raddr:ResourceWarning")
 @pytest.mark.parametrize("steps", range(12))
 def test_a_loop_that_ends_as_a_connection_starts_does_not_hang(caplog, steps):
     async def live():

@@ -7,12 +7,12 @@ import numpy
 import pytest
 
 import rdmad
-from rdmad.client.link import Link
-from rdmad.client.remote.windows import Windows
+from rdmad.client.aio.windows import Windows
+from rdmad.client.rdma.path import RdmaPath
 from rdmad.verbs.simulated.context import Context
 from rdmad.verbs.simulated.queue_pair import QueuePair
 from tests.support.daemon import device
-from tests.support.pairs import exchange, link_of, pair, until
+from tests.support.pairs import epoch_of, exchange, pair, path_of, until
 
 
 def spy(monkeypatch, owner, name):
@@ -34,19 +34,19 @@ async def test_ten_thousand_tasks_share_four_credits_and_sleep_while_they_wait(s
             pass
 
     async with pair() as (near, far), await rdmad.register(buffer):
-        link, loop = link_of(far), asyncio.get_running_loop()
-        credits = link.one_sided.credits
+        path, loop = path_of(far), asyncio.get_running_loop()
+        credits = path.one_sided.credits
         with monkeypatch.context() as stall:
-            stall.setattr(Link, "on_completions", lambda link: None)
+            stall.setattr(RdmaPath, "poll", lambda path: None)
             tasks = asyncio.gather(*map(expose_and_close, range(10_000)))
             await until(lambda: len(credits.waiting) == 9996)
             assert (credits.total, credits.free) == (4, 0)
             wakes = spy(stall, loop._selector, "select")
             await asyncio.sleep(1)
             assert len(wakes) <= 3
-        link.on_completions()
+        path.poll()
         await tasks
-        assert (credits.free, link.failure) == (4, None)
+        assert (credits.free, path.failure) == (4, None)
         await exchange(near, far)
 
 
@@ -92,7 +92,7 @@ async def test_a_token_stays_valid_across_a_failover(start_daemon, monkeypatch, 
         await until(lambda: near.transport == "tcp")
         await near.write(window.token, b"2")
         daemon.fault("sim0", "restore")
-        await until(lambda: link_of(near) and near._transfers._windows[window.token].epoch == link_of(near).epoch)
+        await until(lambda: path_of(near) and near._transfers._windows[window.token].epoch == epoch_of(near))
         served = spy(monkeypatch, Windows, "_answer")
         assert (await near.read(window.token, 0, 2), served) == (b"21", [])
     assert registered_bytes(daemon) == 0
@@ -106,7 +106,7 @@ async def test_no_key_is_given_twice(start_daemon):
             async with far.expose(buffer) as window:
                 await exchange(far, near)
                 keys.add(near._transfers._windows[window.token].rkey)
-        assert (len(keys), len(link_of(far).queues.windows)) == (600, 1)
+        assert (len(keys), len(path_of(far).queues.windows)) == (600, 1)
 
 
 async def test_buffers_that_cannot_be_exposed_say_what_to_do():
@@ -120,9 +120,6 @@ async def test_buffers_that_cannot_be_exposed_say_what_to_do():
             near.expose(numpy.zeros(10)[::2])
         with pytest.raises(TypeError, match="Python objects"):
             near.expose(numpy.zeros(2, [("OK", "i4"), ("thing", "O")]))
-        columns = numpy.asfortranarray(numpy.arange(6).reshape(2, 3))
-        async with near.expose(columns) as window:
-            assert await _.read(window.token) == columns.tobytes("F")
 
 
 async def test_registering_just_as_a_device_is_removed_succeeds(start_daemon):

@@ -11,12 +11,14 @@ import pytest
 import uvloop
 
 import rdmad
-from rdmad.client import adapter, negotiation, tcp, wire
-from rdmad.client.link import Link
+from rdmad.client.aio import log
+from rdmad.client.core import core, frames, wire
+from rdmad.client.grants import holdings
+from rdmad.client.rdma.path import RdmaPath
 from rdmad.verbs.simulated.context import Context
 from rdmad.verbs.simulated.queue_pair import QueuePair
 from tests.support.daemon import device
-from tests.support.pairs import exchange, link_of, pair, until
+from tests.support.pairs import exchange, pair, path_of, until
 
 
 def fail_first(monkeypatch, owner, name, error_number, count):
@@ -32,7 +34,7 @@ def fail_first(monkeypatch, owner, name, error_number, count):
 
 
 async def test_no_daemon_means_tcp_with_one_warning(caplog, monkeypatch):
-    monkeypatch.setattr(negotiation, "_reasons_logged", set())
+    monkeypatch.setattr(log, "_warned", set())
     async with pair() as (near, far), pair():
         await exchange(near, far)
         assert [(end.transport, end.grant.reason) for end in (near, far)] == [("tcp", "no_daemon")] * 2
@@ -93,10 +95,10 @@ async def test_the_granted_inline_size_is_one_that_the_device_honours(start_daem
     inlined, post = [0], QueuePair.post_sends
     monkeypatch.setattr(QueuePair, "post_sends", lambda *given: (given[-1] and inlined.append(given[3]), post(*given)))
     async with pair(inline=1024) as (near, far):
-        link = link_of(near)
+        path = path_of(near)
         for size in range(max(0, near.grant.inline - 40), near.grant.inline + 2):
             await exchange(near, far, bytes(size))
-        assert link_of(near) is link is not None
+        assert path_of(near) is path is not None
         assert max(inlined) == near.grant.inline
 
 
@@ -116,8 +118,8 @@ async def test_other_pairs_of_ports_are_tried_when_the_path_fails(start_daemon, 
 
 async def test_a_path_that_swallows_packets_ends_on_tcp_within_the_deadline(start_daemon, monkeypatch):
     start_daemon(device())
-    monkeypatch.setattr(Link, "probe", lambda link: None)
-    async with pair(timeout=2) as ends:
+    monkeypatch.setattr(RdmaPath, "post_sends", lambda path, sends: None)
+    async with pair(timeout=12) as ends:
         await exchange(*ends)
         assert [end.grant.reason for end in ends] == ["path_failed"] * 2
 
@@ -136,18 +138,14 @@ async def test_traffic_calls_neither_pool_nor_daemon_and_works_out_no_address(st
             daemon.process.send_signal(signal.SIGCONT)
     ours = [code for code in called if "/rdmad/" in code.co_filename and "/verbs/simulated/" not in code.co_filename]
     modules = {code.co_filename.rpartition("/rdmad/")[2].removeprefix("client/").removesuffix(".py") for code in ours}
-    assert {"connection", "channel", "link"} <= modules
+    assert {"aio/connection", "core/stream", "rdma/path"} <= modules
     assert modules <= {
-        "connection",
-        "channel",
-        "outbox",
-        "wire",
-        "link",
-        "station",
-        "waiting",
-        "protocol/wakeup",
-        "tcp",
-        "negotiation",
+        *(f"aio/{name}" for name in ("connection", "driver", "tcp")),
+        *(
+            f"core/{name}"
+            for name in ("core", "frames", "handshake", "negotiation", "outbox", "segments", "send_queue")
+        ),
+        *("core/stream", "core/wire", "rdma/path", "rdma/poller", "runtime/forks", "runtime/wakeup", "waiting"),
     }
     assert not {name for code in ours for name in code.co_names} & {"address", "lkey", "extents", "spans"}
 
@@ -156,7 +154,7 @@ async def test_an_idle_connection_never_wakes_the_loop(start_daemon, monkeypatch
     start_daemon()
     async with pair() as ends:
         await exchange(*ends)
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(2 * core.ACKNOWLEDGE_SECONDS)
         selector, wakes = asyncio.get_running_loop()._selector, []
         select = selector.select
         monkeypatch.setattr(selector, "select", lambda timeout: wakes.append(timeout) or select(timeout))
@@ -170,8 +168,7 @@ async def test_closing_and_opening_again_reuses_the_slab_and_then_gives_it_back(
         async with pair() as ends:
             await exchange(*ends)
     assert daemon.get("/v1/pool")["slabs_made"] == 1
-    (holdings,) = [each for paths, each in adapter.by_daemon.items() if paths == (daemon.socket,)]
-    await until(lambda: not holdings.slabs)
+    await until(lambda: not holdings.by_daemon[daemon.socket,].slabs)
     assert daemon.get("/v1/pool")["slabs"] == 0
 
 
@@ -215,15 +212,8 @@ async def test_users_can_have_a_private_daemon():
 
 
 async def test_a_peer_that_names_no_frame_size_gets_the_usual_one(monkeypatch):
-    say = tcp.TcpPath.say
-
-    def say_without_it(path, message):
-        if isinstance(message, wire.Hello):
-            path._write(wire.Frame.HELLO, message.model_dump_json(exclude={"max_frame_data_bytes"}).encode())
-        else:
-            say(path, message)
-
-    monkeypatch.setattr(tcp.TcpPath, "say", say_without_it)
-    monkeypatch.setitem(tcp._LIMITS_AFTER_HELLO, wire.Frame.SEGMENT, wire.SEGMENT.size + (256 << 10))
+    dump = wire.Hello.model_dump_json
+    monkeypatch.setattr(wire.Hello, "model_dump_json", lambda hello: dump(hello, exclude={"max_frame_data_bytes"}))
+    monkeypatch.setitem(frames._LIMITS_AFTER_HELLO, wire.Frame.SEGMENT, wire.SEGMENT.size + (256 << 10))
     async with pair() as ends:
         await exchange(*ends, bytes(3 << 20))

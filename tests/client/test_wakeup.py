@@ -1,4 +1,4 @@
-"""A reader may run inside the callback that takes its message. A program must not be able to tell."""
+"""A reader may run right behind the callback that takes its message. A program must not be able to tell."""
 
 import asyncio
 import contextvars
@@ -7,8 +7,8 @@ import pytest
 import uvloop
 
 import rdmad
-from rdmad.client.wire import PREFIX, Record
-from rdmad.protocol.wakeup import Wakeup
+from rdmad.client.core.wire import PREFIX, Record
+from rdmad.runtime.wakeup import Wakeup, run_then_wake
 from tests.support.pairs import exchange, pair
 
 NAME = contextvars.ContextVar("name", default="the callback")
@@ -20,19 +20,21 @@ async def sleeper(wakeup, seen):
     seen.append((NAME.get(), asyncio.current_task()))
 
 
-async def test_from_a_callback_the_task_runs_at_once_as_itself():
+async def test_the_task_runs_as_itself_once_the_callback_has_ended_and_before_the_loop_goes_on():
     wakeup, seen = Wakeup(), []
     task = asyncio.create_task(sleeper(wakeup, seen))
-    asyncio.get_running_loop().call_soon(lambda: (wakeup.wake_now(), seen.append(NAME.get())))
+    loop = asyncio.get_running_loop()
+    loop.call_soon(run_then_wake, lambda: (wakeup.wake(), seen.append(NAME.get())))
+    loop.call_soon(seen.append, "the next callback")
     await task
-    assert seen == [("the task", task), "the callback"]
+    assert seen == ["the callback", ("the task", task), "the next callback"]
 
 
 async def test_from_a_task_it_waits_its_turn():
     wakeup, seen = Wakeup(), []
     task = asyncio.create_task(sleeper(wakeup, seen))
     await asyncio.sleep(0)
-    wakeup.wake_now()
+    run_then_wake(wakeup.wake)
     assert not seen
     await task
     assert seen == [("the task", task)]
@@ -41,7 +43,7 @@ async def test_from_a_task_it_waits_its_turn():
 async def test_a_cancelled_task_stays_cancelled():
     wakeup, seen = Wakeup(), []
     task = asyncio.create_task(sleeper(wakeup, seen))
-    asyncio.get_running_loop().call_soon(lambda: (task.cancel(), wakeup.wake_now()))
+    asyncio.get_running_loop().call_soon(run_then_wake, lambda: (wakeup.wake(), task.cancel()))
     with pytest.raises(asyncio.CancelledError):
         await task
     assert not seen

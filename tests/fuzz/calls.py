@@ -11,7 +11,7 @@ import tomllib
 from rdmad.broker.service import Service
 from rdmad.policy.config import Config
 from rdmad.server.lobby import Lobby
-from rdmad.server.varlink_front import _Client
+from rdmad.server.varlink_front import _Conversation
 from tests.support.bench import Bench
 
 # A call may rightly wait: for a setup slot, a MAD or an event.
@@ -44,7 +44,7 @@ async def varlink(data):
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
     before = asyncio.all_tasks()
-    serving = asyncio.create_task(_Client(service, theirs).serve(Lobby(1, 1)))
+    serving = asyncio.create_task(_Conversation(service, theirs).serve(Lobby(1, 1)))
     try:
         with ours, contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WAIT_SECONDS):
@@ -58,6 +58,7 @@ async def varlink(data):
             if release := service.mads.end(subscriber):
                 await release
         service.processes.close()
+        service.clients.close()
         if service._timer:
             service._timer.cancel()
         if not serving.cancelled():
@@ -87,6 +88,7 @@ _SCRIPTS = [
     [_OPEN, _call("FetchSlab", id="@slab"), _call("Reattach", connections=["@id"], slabs=["x"], pins=[], last=True)],
     [_OPEN, _call("ListConnections", limit=1, cursor="0", state="offered"), _call("GetPool"), _call("GetStatus")],
     [_call("GetDevice", name="sim0"), _call("Pin", id="p", device_id="@id", size_bytes=4096), _call("Unpin", id="p")],
+    [_call("Attach", client="a"), _call("ReportPinFailure", errno="ENOMEM", size_bytes=4096)],
     [_call("Explain", send_wr=4096, min_send_wr=8, pooled=False, fallback=False, holder="a"), _call("ListDevices")],
     [
         _call("OpenMadQueue", mgmt_class=9, methods=[5], max_messages=4),

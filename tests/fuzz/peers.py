@@ -5,29 +5,28 @@ import contextlib
 import json
 import os
 import tempfile
+import types
 from unittest import mock
 
-from rdmad.client import wire
-from rdmad.client.acceptor import Acceptor
-from rdmad.client.connection import Connection
-from rdmad.client.connector import Connector
-from rdmad.client.negotiation import Terms
-from rdmad.client.remote import records
-from rdmad.client.wire import PREFIX, SEGMENT, STATUS, Frame, Record
+from rdmad.client.aio import driver
+from rdmad.client.aio.connection import Connection
+from rdmad.client.aio.options import Options
+from rdmad.client.aio.tcp import Tcp
+from rdmad.client.core import remote, wire
+from rdmad.client.core.handshake import State
+from rdmad.client.core.wire import PREFIX, SEGMENT, STATUS, Frame, Record
 from rdmad.protocol.connections import Request
 from rdmad.protocol.errors import AccessError, ConnectionLost
 
 MAX_MESSAGE_BYTES = 200
 TURNS = 6
 NO_DAEMON = (f"{tempfile.gettempdir()}/rdmad-fuzz-{os.getpid()}/absent.sock",)
-WRITABLE, READ_ONLY, THEIRS = (letter * records.TOKEN_BYTES for letter in (b"w", b"r", b"t"))
+WRITABLE, READ_ONLY, THEIRS = (letter * remote.TOKEN_BYTES for letter in (b"w", b"r", b"t"))
 
 
 class _Socket(asyncio.Transport):
-    _OPTIONS = mock.MagicMock(spec=["setsockopt", "dup"], setsockopt=lambda *_: None, dup=lambda: os.dup(-1))
-
     def __init__(self, protocol):
-        super().__init__({"socket": self._OPTIONS, "peername": ("127.0.0.1", 1)})
+        super().__init__()
         self._protocol = protocol
         self._is_closing = False
         # What we say must parse too.
@@ -48,6 +47,12 @@ class _Socket(asyncio.Transport):
             asyncio.get_running_loop().call_soon(self._protocol.connection_lost, None)
 
 
+class _Tcp(Tcp):
+    async def open(self):
+        self.transport = _Socket(self)
+        self.connection_made(self.transport)
+
+
 def framed(kind, body):
     return PREFIX.pack(kind, len(body)) + body
 
@@ -57,7 +62,7 @@ def _segment(offset, data):
 
 
 async def _hear(connection, data):
-    tcp = connection._negotiator.tcp
+    tcp = connection._driver.tcp
     if not tcp.transport.is_closing():
         tcp.data_received(data)
     for _ in range(TURNS):
@@ -70,19 +75,21 @@ async def _hear_handshake(connection, lines):
 
 
 @contextlib.asynccontextmanager
-async def _connection(side=Acceptor):
-    negotiator = side(Terms(Request(), 60, MAX_MESSAGE_BYTES, NO_DAEMON))
-    connection = Connection(negotiator)
-    before = asyncio.all_tasks()
-    negotiator.tcp.connection_made(_Socket(negotiator.tcp))
+async def _connection(is_connector=False):
+    before, options = asyncio.all_tasks(), Options(Request(), 60, MAX_MESSAGE_BYTES, NO_DAEMON)
+    sock = types.SimpleNamespace(shutdown=lambda how: None, close=lambda: None)
+    with mock.patch.object(driver, "Tcp", _Tcp):
+        driven = driver.Driver(sock, ("127.0.0.1", 1), options, is_connector=is_connector)
+    connection = Connection(driven)
     (life,) = asyncio.all_tasks() - before
+    await asyncio.sleep(0)
     try:
         yield connection
     finally:
-        negotiator.tcp.transport.abort()
+        driven.tcp.transport.abort()
         await life
-    assert negotiator.is_released and negotiator.channel.is_over
-    assert (negotiator.channel.error or "").isprintable()
+    assert driven.stream.is_over
+    assert (driven.stream.error or "").isprintable()
 
 
 def _handshake_lines(is_connector, endpoint=None):
@@ -101,29 +108,27 @@ _GREETING = _handshake_lines(True)
 
 async def _establish(connection):
     await _hear_handshake(connection, _GREETING)
-    negotiator = connection._negotiator
-    await negotiator.changed.until(lambda: negotiator.is_established)
+    await connection._driver.changed.until(lambda: connection._driver.is_established)
 
 
 async def handshake(data):
     """A line for each frame: the hello, then control messages. Both sides hear it."""
-    for side in (Acceptor, Connector):
-        async with _connection(side) as connection:
+    for is_connector in (False, True):
+        async with _connection(is_connector) as connection:
             await _hear_handshake(connection, data.split(b"\n")[:16])
-            negotiator = connection._negotiator
-            assert negotiator.has_heard_hello or negotiator.channel.error
-            assert not negotiator.is_established or connection.transport == "tcp"
+            assert connection._driver.core.handshake.state is not State.GREETING
+            assert not connection._driver.is_established or connection.transport == "tcp"
 
 
 async def _outcome_of(chunks):
     async with _connection() as connection:
         await _establish(connection)
         await connection.send(b"something to acknowledge")
-        channel, tcp = connection._channel, connection._negotiator.tcp
+        stream, tcp = connection._stream, connection._driver.tcp
         for chunk in chunks:
             if not tcp.transport.is_closing():
                 tcp.data_received(chunk)
-        outcome = list(channel.messages), channel.peer_closed, channel.is_over
+        outcome = list(stream.messages), stream.peer_closed, stream.is_over
         await _hear(connection, b"")
     assert all(len(message) <= MAX_MESSAGE_BYTES for message in outcome[0])
     return outcome
@@ -157,13 +162,13 @@ async def tokens(data):
         calls = asyncio.gather(
             connection.read_into(THEIRS, memoryview(landing)[16:32]),
             connection.write(THEIRS, b"data", 4),
-            connection.read(data[-records.TOKEN_BYTES :], 0, 8),
+            connection.read(data[-remote.TOKEN_BYTES :], 0, 8),
             return_exceptions=True,
         )
         await _hear(connection, b"")
         while len(data) >= 2:
             kind, body, data = data[0], data[2 : 2 + data[1]], data[2 + data[1] :]
-            await _hear(connection, _segment(connection._channel.received, framed(kind, body)))
+            await _hear(connection, _segment(connection._stream.received, framed(kind, body)))
     await connection.close()
     for result in await calls:
         if isinstance(result, BaseException) and not isinstance(result, AccessError | ConnectionLost):
@@ -177,18 +182,18 @@ def _short(kind, body):
 
 
 def _request(token, offset, length):
-    return records.REQUEST.pack(token, 1) + records.PIECE.pack(offset, length)
+    return remote.REQUEST.pack(token, 1) + remote.PIECE.pack(offset, length)
 
 
 _ENDPOINT = {"simulated": True, "gid": "fe80::1", "lid": 1, "mtu": 1024, "qp": 1, "psn": 1, "reads": 1, "recv_wr": 8}
 _ENDPOINT |= {"block_size": 64, "has_other_ports": True}
 _LATER = [b'{"type":"down","epoch":1,"reason":"port_down","detail":"x"}', b'{"type":"nudge"}']
 _RECORDS = [
-    (Record.WINDOW, records.WINDOW.pack(THEIRS, 64, True, 1, 4096, 7)),
-    *[(Record.RESULT, records.DONE)] * 3,
-    (Record.RESULT, records.DONE + b"x" * 16),
-    (Record.RESULT, records.DONE),
-    (Record.RESULT, records.OUT_OF_RANGE),
+    (Record.WINDOW, remote.WINDOW.pack(THEIRS, 64, True, 1, 4096, 7)),
+    *[(Record.RESULT, remote.DONE)] * 3,
+    (Record.RESULT, remote.DONE + b"x" * 16),
+    (Record.RESULT, remote.DONE),
+    (Record.RESULT, remote.OUT_OF_RANGE),
     (Record.WRITE, _request(WRITABLE, 28, 4) + b"data"),
     (Record.WRITE, _request(WRITABLE, 29, 4) + b"data"),
     (Record.WRITE, _request(READ_ONLY, 0, 4) + b"data"),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.kernel import links
 from tests.support.daemon import Daemon, eventually
-from tests.support.pairs import exchange, link_of, pair, until
+from tests.support.pairs import exchange, pair, path_of, until
 
 
 def device_files(pid):
@@ -60,7 +60,7 @@ async def test_a_holder_lets_go_of_a_removed_device_with_no_daemon_to_say_so(
 async def test_a_rename_leaves_an_open_connection_on_its_qp(renewed_device, daemon, device, address):
     before = daemon.get(f"/v1/devices/{device}")
     async with pair(address, device=device) as (near, far):
-        link = link_of(near)
+        path = path_of(near)
         links.rdma("dev", "set", device, "name", "renamed0")
         after = await until(lambda: links.usable(daemon, "renamed0"))
         assert (after["id"], after["connections"]) == (before["id"], 2)
@@ -72,4 +72,4 @@ async def test_a_rename_leaves_an_open_connection_on_its_qp(renewed_device, daem
             await exchange(*newer)
             assert [end.grant.device for end in newer] == ["renamed0"] * 2
         await exchange(near, far)
-        assert link_of(near) is link
+        assert path_of(near) is path

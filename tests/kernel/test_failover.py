@@ -7,7 +7,7 @@ from collections import Counter
 
 import rdmad
 from tests.kernel import links
-from tests.support.pairs import link_of, until
+from tests.support.pairs import path_of, until
 
 CONNECTIONS = 100
 SMALL = {"send_wr": 16, "recv_wr": 48, "block_size": 256}
@@ -41,7 +41,7 @@ class Traffic:
         self._is_stopping = True
 
     def paths(self):
-        return Counter("rdma" if link_of(end) else end.grant.reason for end in self.ends)
+        return Counter("rdma" if path_of(end) else end.grant.reason for end in self.ends)
 
     async def flows_on(self, transport):
         """Waits for every end to be there, and for a whole round after that. Returns how long the first took."""

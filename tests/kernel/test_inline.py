@@ -8,7 +8,7 @@ import pytest
 
 from rdmad.devices.probe import MAX_INLINE_PROBED
 from rdmad.verbs.profiles import profile_of
-from tests.support.pairs import exchange, pair
+from tests.support.pairs import epoch_of, exchange, pair
 
 SYSTEM_PYTHON = Path("/usr/bin/python3")
 NO_PYVERBS = "pyverbs is missing; on Debian: apt-get install python3-pyverbs"
@@ -36,4 +36,4 @@ async def test_an_ask_above_the_limit_is_lowered_to_a_size_that_works(daemon, de
         for size in range(max(0, limit - 40), limit + 2):
             await exchange(near, far, bytes([size % 256]) * size)
         assert [(end.transport, end.grant.inline) for end in (near, far)] == [("rdma", limit)] * 2
-        assert near._negotiator.active_link.epoch == 1, "the first QP should have carried them all"
+        assert epoch_of(near) == 1, "the first QP should have carried them all"

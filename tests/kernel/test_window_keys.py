@@ -6,10 +6,10 @@ import time
 import pytest
 
 import rdmad
-from rdmad.client.one_sided import Transfer
+from rdmad.client.rdma.one_sided import Transfer
 from rdmad.verbs.interface import Access
 from tests.support.daemon import PATIENCE_SECONDS
-from tests.support.pairs import exchange, link_of, pair, until
+from tests.support.pairs import epoch_of, exchange, pair, path_of, until
 
 REFUSED = "a work request failed with REM_ACCESS_ERR"
 
@@ -18,31 +18,31 @@ REFUSED = "a work request failed with REM_ACCESS_ERR"
 async def ends(daemon, device, address):
     async with pair(address, device=device) as (near, far):
         yield near, far
-        await until(lambda: link_of(near) and link_of(far))
+        await until(lambda: path_of(near) and path_of(far))
         await exchange(near, far)
 
 
 async def key_of(window, caller):
     """The address and rkey that the owner announced."""
     known = await caller._transfers._find(window.token)
-    assert known.epoch == link_of(caller).epoch
+    assert known.epoch == epoch_of(caller)
     return known.address, known.rkey
 
 
 async def raw_write(connection, address, rkey, data):
     """Posts one RDMA write. Returns why the QP failed, or None."""
-    link = link_of(connection)
-    context = link.station.adapter.context()
+    path = path_of(connection)
+    context = path.adapter.context()
     with contextlib.closing(context.register(memoryview(data), Access.LOCAL_READ)) as source:
         transfer = Transfer(True, [(0, 0, len(data))], (source.address, source.lkey), address, rkey, lambda: True)
-        link.one_sided.start_transfer(transfer)
+        path.one_sided.start_transfer(transfer)
         # The loop must not run, or the owner's word of its own failed QP could arrive ahead of our completion.
         give_up_at = time.monotonic() + PATIENCE_SECONDS
-        while not (transfer.succeeded or link.failure):
+        while not (transfer.succeeded or path.failure):
             assert time.monotonic() < give_up_at, "the write never completed"
-            link.on_completions()
-        await transfer.ended.wait()
-    return link.failure and link.failure.detail
+            path.poll()
+        await transfer.changed.until(transfer.has_ended)
+    return path.failure and path.failure.detail
 
 
 @pytest.mark.parametrize("registered", [False, True])
@@ -68,7 +68,7 @@ async def test_a_write_outside_an_exposed_slice_of_a_registered_buffer_is_refuse
 
 async def test_a_token_and_key_closed_1000_exposures_ago_reach_nothing(ends):
     (near, far), buffer = ends, bytearray(4096)
-    link = link_of(near)
+    path = path_of(near)
     # One region beneath them all, so that a key that came round again would be let in.
     async with await rdmad.register(buffer):
         async with far.expose(buffer, writable=True) as first:
@@ -80,6 +80,6 @@ async def test_a_token_and_key_closed_1000_exposures_ago_reach_nothing(ends):
             assert await raw_write(near, *await key_of(window, near), b"good") is None
             with pytest.raises(rdmad.AccessError):
                 await near.write(first.token, b"evil")
-            assert link_of(near) is link, "a key means nothing on another QP, so this must still be the first"
+            assert path_of(near) is path, "a key means nothing on another QP, so this must still be the first"
             assert await raw_write(near, *stale, b"evil") == REFUSED
     assert buffer == b"good" + bytes(4092)

@@ -12,7 +12,7 @@ from tests.support.daemon import environment
 pytestmark = pytest.mark.timeout(300)
 
 _PRINT_NAMES = """
-import inspect, json, rdmad, rdmad.cli.main, rdmad.server.main
+import inspect, json, re, rdmad, rdmad.cli.main, rdmad.server.main
 
 def of_callable(name, function):
     yield name
@@ -29,7 +29,7 @@ def of_module(module):
             yield from (f"{name} is a {base.__name__}" for base in thing.__mro__)
             yield from (f"{name}.{field}" for field in getattr(thing, "model_fields", ()))
             for member in dir(thing):
-                if not member.startswith("_") or member.startswith("__a"):
+                if not member.startswith("_") or re.match("__a(enter|exit|iter|next|wait)", member):
                     yield from of_callable(f"{name}.{member}", inspect.getattr_static(thing, member))
 
 def of_command(name, command):
@@ -46,7 +46,7 @@ def test_in_the_library_and_the_commands(released):
     command = [sys.executable, "-c", _PRINT_NAMES]
     old, new = (set(json.loads(subprocess.check_output(command, env=environment(code)))) for code in (released, None))
     assert {"Connection.read(2: offset = 0)", "rdmactl ping --no-fallback"} <= old
-    assert not old - new
+    assert sorted(old - new) == []
 
 
 def served_names(daemon):
@@ -65,4 +65,4 @@ def served_names(daemon):
 def test_in_the_routes_methods_and_metrics(start_daemon, released):
     old, new = (set(served_names(start_daemon(code=code))) for code in (released, None))
     assert {"post /v1/connections", "method Pin size_bytes: int", "rdmad_fallbacks_total counter"} <= old
-    assert not old - new
+    assert sorted(old - new) == []

@@ -15,14 +15,14 @@ import rdmad
 from rdmad.host.database import boot_id
 from tests.support.bench import Bench
 from tests.support.daemon import BIN, Varlink, device, eventually, hold
-from tests.support.pairs import exchange, link_of, pair, until
+from tests.support.pairs import exchange, pair, path_of, until
 
 KILLS = int(os.environ.get("KILLS", "4"))
 SMALL = 'pool.reserve = "2MiB"\n'
 HARMS = {
-    "newer": "PRAGMA user_version = 2",
+    "newer": "PRAGMA user_version = 99",
     "row": "UPDATE connections SET json = '[1]'",
-    "shared blocks": "INSERT INTO connections SELECT serial + 1, json FROM connections",
+    "shared blocks": "INSERT INTO connections SELECT serial + 1, json, client FROM connections",
 }
 
 
@@ -119,7 +119,7 @@ def test_a_damaged_or_newer_database_is_set_aside_untouched(start_daemon, harm):
     (aside,) = daemon.folder.glob("books.sqlite3.set-aside-*[0-9]")
     assert aside.read_bytes() == harmed
     assert aside.name in daemon.log
-    assert ("version 2" if harm == "newer" else "damaged") in daemon.log
+    assert ("version 99" if harm == "newer" else "damaged") in daemon.log
     assert daemon.is_empty()
 
 
@@ -192,19 +192,21 @@ async def test_traffic_never_notices_and_the_holder_reattaches_by_itself(start_d
     daemon = start_daemon(device())
     buffer = bytearray(4096)
     async with pair() as ends, await rdmad.register(buffer):
-        links = [link_of(end) for end in ends]
-        forgotten = daemon.varlink().call("Open")
+        links = [path_of(end) for end in ends]
+        anothers = daemon.varlink().call("Open")
         async with pair():
             daemon.kill()
             await exchange(*ends)
         await asyncio.to_thread(daemon.start)
-        await until(lambda: {each["id"] for each in connections(daemon)} == {end.grant.id for end in ends})
-        assert daemon.request("GET", f"/v1/connections/{forgotten['id']}").status == 404
-        assert daemon.get(f"/v1/holders/pid:{os.getpid()}")["registered_bytes"] == 4096
+        await until(
+            lambda: {each["id"] for each in connections(daemon)} == {anothers["id"], *(end.grant.id for end in ends)}
+        )
+        await until(lambda: daemon.get(f"/v1/holders/pid:{os.getpid()}")["registered_bytes"] == 4096)
+        daemon.varlink().call("Close", id=anothers["id"])
         async with pair() as later:
             await exchange(*later)
             await exchange(*ends)
-            assert (later[0].transport, [link_of(end) for end in ends]) == ("rdma", links)
+            assert (later[0].transport, [path_of(end) for end in ends]) == ("rdma", links)
     assert daemon.is_empty()
 
 

@@ -94,7 +94,7 @@ class World:
         start.load(bench.broker, self._stored)
         write = bench.books.flush
         bench.books.flush = lambda: (self._follow_blocks(bench.books.changed), write())
-        for serial, text in self._stored.connections:
+        for serial, text, _ in self._stored.connections:
             row = ROW.validate_json(text)
             restore(bench.broker, bench.holder(row[2][1] or row[2][0]), serial, row, self._stored.port_downs)
         bench.books.store()

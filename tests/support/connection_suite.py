@@ -7,13 +7,13 @@ import random
 import pytest
 
 import rdmad
-from rdmad.client.channel import WINDOW_BYTES
+from rdmad.client.core.stream import CREDIT_BYTES
 from tests.support.pairs import exchange
 
 
 async def fill(connection, size_bytes=64 << 10):
     """Sends until a send blocks. Returns how many went, and the blocked send."""
-    for count in range(10 * WINDOW_BYTES // size_bytes):
+    for count in range(10 * CREDIT_BYTES // size_bytes):
         send = asyncio.ensure_future(connection.send(bytes([count % 256]) * size_bytes))
         if not (await asyncio.wait([send], timeout=0.3))[0]:
             return count, send
@@ -23,7 +23,7 @@ async def fill(connection, size_bytes=64 << 10):
 class ConnectionSuite:
     async def test_messages_of_every_length_arrive_whole_and_in_order(self, connect):
         rng = random.Random(1)
-        sizes = [0, 1, 26, 27, 28, 4058, 4059, 4060, 4096, 8123, 0, 65_536, 262_144, WINDOW_BYTES + 1, 3]
+        sizes = [0, 1, 26, 27, 28, 4058, 4059, 4060, 4096, 8123, 0, 65_536, 262_144, CREDIT_BYTES + 1, 3]
         messages = [rng.randbytes(size) for size in sizes]
         async with connect() as (near, far):
 

@@ -24,9 +24,22 @@ async def until(check, seconds=60):
     return result
 
 
-def link_of(connection):
-    """The RDMA link that carries the connection now, or None."""
-    return connection._negotiator.active_link
+def inner(connection):
+    """The asyncio connection, also beneath a blocking one."""
+    return getattr(connection, "_connection", connection)
+
+
+def path_of(connection):
+    """The RDMA path that carries the connection now, or None."""
+    return inner(connection)._driver.active_path
+
+
+def epoch_of(connection):
+    return inner(connection)._driver.core.negotiation.epoch
+
+
+def on(transport, ends):
+    return until(lambda: all(end.transport == transport and end.grant.state == "active" for end in ends))
 
 
 async def exchange(near, far, message=b"are you there?"):

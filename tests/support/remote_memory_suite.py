@@ -8,8 +8,8 @@ import random
 import pytest
 
 import rdmad
-from rdmad.client.remote.windows import Windows
-from tests.support.pairs import exchange, link_of, until
+from rdmad.client.aio.windows import Windows
+from tests.support.pairs import exchange, inner, path_of, until
 
 
 async def shared(window, owner, caller):
@@ -53,7 +53,7 @@ class RemoteMemorySuite:
                     async with far.expose(buffer) as window:
                         assert await near.read(await shared(window, far, near)) == bytes(buffer)
                 with pytest.raises(TypeError, match="read-only"):
-                    far.expose(b"constant", writable=True)
+                    await far.expose(b"constant", writable=True)
         assert bool(served) != self.one_sided
 
     async def test_many_pieces_move_in_one_call(self, connect, served):
@@ -107,12 +107,12 @@ class RemoteMemorySuite:
         async with connect() as (near, far), await rdmad.register(buffer), far.expose(other, writable=True) as honest:
             window = await far.expose(memoryview(buffer)[:4096], writable=lie != "writable")
             token = await shared(window, far, near)
-            known, link = near._transfers._windows[token], link_of(near)
+            known, path = inner(near)._transfers._windows[token], path_of(near)
             if lie == "closed":
                 await window.close()
                 await exchange(far, near)
             known.length, known.writable = 8192, True
-            near._transfers._windows[token] = known
+            inner(near)._transfers._windows[token] = known
             bad = asyncio.create_task(near.write(token, b"evil", 5000 if lie == "longer" else 0))
             await near.write(honest.token, b"g" * len(other))
             with pytest.raises(rdmad.AccessError):
@@ -120,8 +120,8 @@ class RemoteMemorySuite:
             assert not any(buffer)
             assert other == b"g" * len(other)
             if self.one_sided:
-                assert link.failure, "the device itself should have refused, and so failed the QP"
-                await until(lambda: link_of(near) and link_of(far))
+                assert path.failure, "the device itself should have refused, and so failed the QP"
+                await until(lambda: path_of(near) and path_of(far))
             await exchange(near, far)
             await window.close()
 
@@ -146,11 +146,11 @@ class RemoteMemorySuite:
                     await asyncio.sleep(0)
                 exposing.cancel()
                 (window,) = await asyncio.gather(exposing, return_exceptions=True)
-                if isinstance(window, rdmad.Window):
+                if not isinstance(window, BaseException):
                     await window.close()
-            await until(lambda: not far._windows._by_token)
+            await until(lambda: not inner(far)._windows._by_token)
             await exchange(far, near)
-            assert not near._transfers._windows
+            assert not inner(near)._transfers._windows
 
     async def test_open_windows_do_not_block_a_close_and_end_with_the_connection(self, connect):
         buffer = bytearray(10)

@@ -43,6 +43,7 @@ class Books:
         self.devices: dict[str, BookedDevice] = {}
         self.tcp_connections = 0
         self.fallbacks: Counter[str] = Counter()
+        self.pins_refused: Counter[str] = Counter()
         self.sizing_steps: Counter[tuple[str, str]] = Counter()
         self.events = Events()
         self.deadlines: Deadlines[Due] = Deadlines()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from rdmad.broker import health, sizing
 from rdmad.broker.books import Books
 from rdmad.broker.device_changes import DeviceChanges
-from rdmad.broker.records import Booking, Holder, Placement
+from rdmad.broker.records import Booking, Client, Holder, Placement
 from rdmad.broker.states import Change, State
 from rdmad.broker.walks import Walks
 from rdmad.devices.placement import Hints
@@ -15,11 +15,12 @@ from rdmad.devices.pool import DevicePool
 from rdmad.policy.config import Config
 from rdmad.policy.gids import Route
 from rdmad.policy.ladder import classify_report
+from rdmad.policy.ledger import Pinned
 from rdmad.protocol.connections import Confirmation, RefusalReport, Request
 from rdmad.protocol.errors import Conflict, Invalid, NotFound, Refused, Unavailable
 from rdmad.protocol.events import Event
 from rdmad.protocol.reasons import HALVING_REASONS, Reason, Refusal
-from rdmad.protocol.usage import Pin, Reattachment
+from rdmad.protocol.usage import Pin, PinFailure, Reattachment
 
 MAX_DEADLINES_AT_ONCE = 256
 MAX_PINS_PER_HOLDER = 65_536
@@ -30,6 +31,7 @@ class Broker:
         self.books = Books(config, host_bytes, clock)
         self.devices = DevicePool(config)
         self.on_exit: Callable[[Holder], None] = lambda holder: None
+        self.on_client_end: list[Callable[[Client], object]] = []
         self.walks = Walks(self.books, self.devices)
         self.devices.observer = DeviceChanges(self.books, self.walks)
 
@@ -38,11 +40,17 @@ class Broker:
         self.books.store()
 
     def open(
-        self, holder: Holder, request: Request, route: Route | None = None, ttl_seconds: float | None = None
+        self,
+        holder: Holder,
+        request: Request,
+        route: Route | None = None,
+        ttl_seconds: float | None = None,
+        client: Client | None = None,
     ) -> Booking:
         """While `booking.walk` is set, the booking waits for admission. The same holds for `refuse` and `retry`."""
         wants = self.books.wants_of(request)
         booking = self.books.add_booking(holder, wants, Hints(route, holder.facts.numa_node), ttl_seconds)
+        booking.client = client
         self._set_lease(booking)
         self.walks.start(booking)
         self._finish()
@@ -184,32 +192,73 @@ class Broker:
         connections = len(holder.bookings)
         for booking in list(holder.bookings):
             self._close(booking)
+        for client in list(holder.clients.values()):
+            self._forget_client(client)
         self.books.remove_holder(holder)
         self.on_exit(holder)
         self.books.events.publish(Event(kind="holder_exited", holder=holder.name, connections=connections))
         self._finish()
 
-    def reattach(self, holder: Holder, held: Reattachment) -> None:
+    def end_client(self, client: Client) -> None:
+        holder, ledger = client.holder, self.books.ledger
+        for booking in [booking for booking in holder.bookings if booking.client is client]:
+            self._close(booking)
+        for pin_id in [pin_id for pin_id, pin in holder.account.pins.items() if pin.owner is client]:
+            ledger.unpin(holder.account, pin_id)
+        ledger.release_spares(holder.account)
+        self._forget_client(client)
+        self._finish()
+
+    def _forget_client(self, client: Client) -> None:
+        del client.holder.clients[client.id]
+        for listener in self.on_client_end:
+            listener(client)
+
+    def reattach(self, holder: Holder, held: Reattachment, client: Client | None = None) -> None:
         for connection_id in held.connections:
             if (booking := self.books.bookings.get(connection_id)) and booking.holder is holder:
                 booking.is_unclaimed = False
+                if client and not booking.client:
+                    booking.client = client
+                    self.books.changed[booking] = None
         for pin in held.pins[: MAX_PINS_PER_HOLDER - len(holder.account.pins)]:
             if device := self.devices.by_id.get(pin.device_id):
-                self.books.ledger.add_pin(holder.account, pin.id, device.account, pin.size_bytes)
+                self.books.ledger.add_pin(holder.account, pin.id, Pinned(device.account, pin.size_bytes, client))
         if held.last:
-            for booking in [booking for booking in holder.bookings if booking.is_unclaimed]:
+            for booking in [each for each in holder.bookings if each.is_unclaimed and each.client is client]:
                 self._close(booking)
         self._finish()
 
-    def pin(self, holder: Holder, pin: Pin) -> None:
+    def pin(self, holder: Holder, pin: Pin, client: Client | None = None) -> None:
         device = self.devices.by_id.get(pin.device_id)
         if not device:
             raise NotFound(f"there is no device with the id {pin.device_id}")
         if len(holder.account.pins) >= MAX_PINS_PER_HOLDER:
             raise Unavailable(f"the holder has {MAX_PINS_PER_HOLDER} registrations already")
+        ledger, wanted = self.books.ledger, Pinned(device.account, pin.size_bytes, client)
         limit_bytes = sizing.memlock_of(holder, device)
-        if refusal := self.books.ledger.pin(holder.account, pin.id, device.account, pin.size_bytes, limit_bytes):
-            raise Refused(f"registering on {device.name} {refusal.detail}", reason=refusal.reason)
+        refusal = ledger.pin(holder.account, pin.id, wanted, limit_bytes)
+        if refusal and holder.account.pool.spares:
+            ledger.release_spares(holder.account)
+            refusal = ledger.pin(holder.account, pin.id, wanted, limit_bytes)
+            self._finish()
+        if refusal:
+            refusal = refusal._replace(detail=f"registering on {device.name} {refusal.detail}")
+            self._note_pin_refusal(holder, refusal)
+            raise Refused(refusal.detail, reason=refusal.reason)
+
+    def pin_failed(self, holder: Holder, failure: PinFailure) -> Refusal:
+        facts = holder.facts
+        refusal = classify_report(
+            failure.errno, "register", facts.pinned_bytes, facts.memlock_bytes, failure.size_bytes
+        )
+        self._note_pin_refusal(holder, refusal)
+        return refusal
+
+    def _note_pin_refusal(self, holder: Holder, refusal: Refusal) -> None:
+        self.books.pins_refused[refusal.reason] += 1
+        holder.pins_refused += 1
+        holder.last_pin_refusal = refusal
 
     def run_deadlines(self) -> None:
         """Acts on some of what is due. `books.deadlines.earliest()` says when to call it again."""
@@ -233,6 +282,9 @@ class Broker:
         self._finish()
 
     def _lapse(self, booking: Booking) -> None:
-        self.books.events.publish(Event(kind="offer_lapsed", holder=booking.holder.name, connection=booking.id))
+        client_id = booking.client.id if booking.client else None
+        self.books.events.publish(
+            Event(kind="offer_lapsed", holder=booking.holder.name, connection=booking.id, client=client_id)
+        )
         seconds = self.books.config.admission.offer_seconds
         self.walks.evict(booking, Refusal(Reason.OFFER_LAPSED, f"the offer was not confirmed within {seconds:g} s"))

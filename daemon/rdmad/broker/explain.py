@@ -25,7 +25,7 @@ def explain(broker: Broker, holder: Holder, request: Request, route: Route | Non
             stack.enter_context(device.left_as_it_was())
         placement: Placement | None = None
         while not booking.placement and (placement := placement or broker.walks.next_placement(booking)):
-            result = try_rung(broker.books, booking, placement, take=False)
+            result = try_rung(broker.books, booking, placement, stack)
             if isinstance(result, Placement):
                 booking.placement = result
             else:

@@ -48,6 +48,8 @@ def holder(entry: Entry) -> usage.Holder:
         used_bytes=account.pool.used_bytes,
         slabs=len(account.pool.slabs),
         registered_bytes=account.pinned_bytes,
+        pins_refused=managed.pins_refused if managed else 0,
+        last_pin_refusal=managed.last_pin_refusal.detail if managed and managed.last_pin_refusal else None,
         locked_bytes=account.locked_bytes,
         memlock_limit_bytes=facts.memlock_limit_bytes,
         memlock_exempt=facts.memlock_exempt,

@@ -1,4 +1,4 @@
-"""What the broker remembers of a holder, a connection and a device."""
+"""What the broker remembers of a holder, a client, a connection and a device."""
 
 import functools
 import operator
@@ -68,13 +68,28 @@ class Holder:
     facts: Facts = field(default_factory=Facts)
     account: HolderAccount = field(default_factory=HolderAccount)
     bookings: dict["Booking", None] = field(default_factory=dict)
+    clients: dict[str, "Client"] = field(default_factory=dict)
     subscriptions: int = 0
+    pins_refused: int = 0
+    last_pin_refusal: Refusal | None = None
     peak_connections: int = 0
     peak_locked_bytes: int = 0
 
     @property
     def holds_something(self) -> bool:
         return bool(self.bookings or self.subscriptions or self.account.pool.slabs or self.account.pins)
+
+
+@dataclass(slots=True, eq=False)
+class Client:
+    """One user of the socket within a process, such as the library. What it takes is freed when it ends."""
+
+    holder: Holder
+    id: str
+
+    @property
+    def has_ended(self) -> bool:
+        return self.holder.clients.get(self.id) is not self
 
 
 @dataclass(slots=True, eq=False)
@@ -132,6 +147,7 @@ class Booking:
     holding: Holding
     ttl_seconds: float | None
     state: State = State.NEW  # Only `Books.move` changes it.
+    client: Client | None = None
     placement: Placement | None = None
     walk: Walk | None = None
     steps: tuple[Step, ...] = ()

@@ -13,6 +13,7 @@ from typing import Any
 from rdmad.broker.broker import Broker
 from rdmad.broker.census import Census
 from rdmad.broker.cgroup_limits import CgroupLimits
+from rdmad.broker.clients import Clients
 from rdmad.broker.mads.subscriptions import Subscriptions
 from rdmad.broker.processes import NAME_PREFIX, Processes
 from rdmad.broker.records import Holder
@@ -49,8 +50,8 @@ class Service:
         self.books.on_deadline = self._wake_by
         self.processes = Processes(self.broker)
         self._stored = stored
-        if stored:
-            start.load(self.broker, stored)
+        self.clients = Clients(self.broker, stored.folder if stored else None)
+        self.journal = start.load(self.broker, stored) if stored else None
         self.reserve = Reserve()
         self.simulator = Simulator(self.broker.devices, config.simulate.device, host_bytes) if simulate else None
         self.scanner: Scanner | None = None
@@ -89,6 +90,7 @@ class Service:
         """If one of the tasks fails, all end: a daemon that is half alive helps nobody."""
         with contextlib.ExitStack() as stack:
             stack.callback(self.processes.close)
+            stack.callback(self.clients.close)
             stack.callback(lambda: self._timer.cancel() if self._timer else None)
             changes.watch_routes(stack, self._router.forget)
             jobs = [*fronts, self.reserve.keep_filled(), self._become_ready()]
@@ -105,7 +107,7 @@ class Service:
         await self.reserve.filled_once.wait()
         await self.cgroup_limits.applied_once.wait()
         if self._stored:
-            await start.restore_all(self.broker, self.processes, self._stored)
+            await start.restore_all(self.broker, self.processes, self.clients, self._stored)
         self.ready.set()
 
     def _remember_fallback(self, event: Event) -> None:
@@ -128,6 +130,7 @@ class Service:
             queue_memory=usage.Budget(used_bytes=queues.used_bytes, limit_bytes=queues.limit_bytes),
             pool=usage.Budget(used_bytes=slabs.used_bytes, limit_bytes=slabs.limit_bytes),
             fallbacks=dict(books.fallbacks),
+            pins_refused=dict(books.pins_refused),
             recent_fallbacks=list(self._recent_fallbacks),
             quotas=[
                 usage.QuotaUse(

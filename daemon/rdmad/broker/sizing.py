@@ -1,6 +1,7 @@
 """Tries one rung against the device's known limits, the books and, if it is simulated, the device itself."""
 
 import errno
+from contextlib import ExitStack
 from dataclasses import replace
 
 from rdmad.broker.books import Books
@@ -35,7 +36,7 @@ def with_less_inline(booking: Booking, placement: Placement) -> Placement | None
     return None
 
 
-def _plan(books: Books, booking: Booking, ask: Ask) -> Plan | Refusal:
+def _plan(books: Books, booking: Booking, ask: Ask, trial: ExitStack | None) -> Plan | Refusal:
     ledger = books.ledger
     found = ledger.check(booking.holding, ask)
     if isinstance(found, Refusal) and found.reason in (Reason.MEMLOCK, Reason.QUOTA_BYTES, Reason.POOL_BUDGET):
@@ -43,13 +44,21 @@ def _plan(books: Books, booking: Booking, ask: Ask) -> Plan | Refusal:
         holders = list(ledger.holders_with_spares) if found.reason == Reason.POOL_BUDGET else [booking.holder.account]
         if any(holder.pool.spares for holder in holders):
             for holder in holders:
-                ledger.release_spares(holder)
+                if trial:
+                    trial.enter_context(ledger.as_if_spares_were_released(holder))
+                else:
+                    ledger.release_spares(holder)
             found = ledger.check(booking.holding, ask)
     return found
 
 
-def try_rung(books: Books, booking: Booking, placement: Placement, *, take: bool) -> Placement | Refusal:
-    """Returns the rung with the inline size that it gets. With `take`, one that fits is entered in the books."""
+def try_rung(
+    books: Books, booking: Booking, placement: Placement, trial: ExitStack | None = None
+) -> Placement | Refusal:
+    """Returns the rung with the inline size that it gets. One that fits is entered in the books.
+
+    In a `trial` nothing is entered, and what was changed to make room is put back when the trial ends.
+    """
     wants, device, rung = booking.wants, placement.booked.device, placement.rung
     if placement.inline < wants.min_inline:
         return Refusal(
@@ -58,7 +67,7 @@ def try_rung(books: Books, booking: Booking, placement: Placement, *, take: bool
     quote = quote_of(wants, placement)
     if refusal := quote.refusal:
         narrower = with_less_inline(booking, placement)
-        return try_rung(books, booking, narrower, take=take) if narrower else refusal
+        return try_rung(books, booking, narrower, trial) if narrower else refusal
     ask = Ask(
         device.account,
         quote.price,
@@ -67,16 +76,16 @@ def try_rung(books: Books, booking: Booking, placement: Placement, *, take: bool
         is_last_rung(books, rung),
         memlock_of(booking.holder, device),
     )
-    plan = _plan(books, booking, ask) if take else books.ledger.check(booking.holding, ask)
+    plan = _plan(books, booking, ask, trial)
     if isinstance(plan, Refusal):
         return plan
     try:
         device.rehearse(quote.caps, quote.price, 0 if wants.pooled else max(rung) * wants.block_size)
     except CallFailed as failure:
         if failure.errno == errno.EINVAL and (narrower := with_less_inline(booking, placement)):
-            return try_rung(books, booking, narrower, take=take)
+            return try_rung(books, booking, narrower, trial)
         return classify(failure.errno or errno.EIO, failure.strerror or "")
-    if take:
+    if not trial:
         if wants.pooled and not booking.holding.runs:
             booking.blocks_rung = rung
         books.ledger.take(booking.holding, ask, plan)

@@ -139,6 +139,7 @@ def device(broker: Broker, booked: BookedDevice) -> devices.Device:
         queue_bytes=found.account.queue_bytes,
         registrations=found.account.mrs,
         ports=list(found.ports.values()),
+        stall=found.stall,
     )
 
 

@@ -68,7 +68,7 @@ class Walks:
                     self._books.set_deadline(("wait", booking), patience)
                     return
                 outcome = Refusal(Reason.BUSY, f"all {placement.booked.gate.slots} setup slots stayed taken")
-            result = outcome or try_rung(self._books, booking, placement, take=True)
+            result = outcome or try_rung(self._books, booking, placement)
             if isinstance(result, Placement):
                 self._grant(booking, result)
                 return

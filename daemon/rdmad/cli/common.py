@@ -1,4 +1,4 @@
-"""What the commands share: the line to the daemon, and output for people or for scripts."""
+"""What the commands share: the socket to the daemon, and output for people or for scripts."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rdmad.client.daemon_line import DaemonLine, NoDaemon
+from rdmad.client.grants.daemon_socket import DaemonSocket, NoDaemon
 from rdmad.protocol.base import MAX_PAGE_ITEMS
 from rdmad.protocol.errors import Error
 from rdmad.protocol.paths import daemon_sockets
@@ -63,23 +63,23 @@ def run_async(command: Callable[Arguments, Coroutine[Any, Any, None]]) -> Callab
     return run
 
 
-def open_line() -> contextlib.closing[DaemonLine]:
-    return contextlib.closing(DaemonLine(daemon_sockets()))
+def open_socket() -> contextlib.closing[DaemonSocket]:
+    return contextlib.closing(DaemonSocket(daemon_sockets()))
 
 
 async def call(method: str, **parameters: object) -> Row:
-    with open_line() as line:
-        return await line.call(method, parameters)
+    with open_socket() as daemon:
+        return await daemon.call(method, parameters)
 
 
 async def list_all(method: str, limit: int | None = None, **filters: object) -> Row:
     """Follows the cursor to the end, or to `limit` items."""
     items: list[Row] = []
     cursor = None
-    with open_line() as line:
+    with open_socket() as daemon:
         while True:
             wanted = min(MAX_PAGE_ITEMS, limit - len(items)) if limit else MAX_PAGE_ITEMS
-            page = await line.call(method, {"limit": wanted, "cursor": cursor, **filters})
+            page = await daemon.call(method, {"limit": wanted, "cursor": cursor, **filters})
             items += page["items"]
             if not (cursor := page["next"]) or len(items) == limit:
                 return page | {"items": items}

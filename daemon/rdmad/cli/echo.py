@@ -14,7 +14,7 @@ import click
 
 import rdmad
 from rdmad.cli.common import Address, json_option, print_json, run_async
-from rdmad.client.endpoints import DEFAULT_MAX_MESSAGE_BYTES
+from rdmad.client.aio.options import DEFAULT_MAX_MESSAGE_BYTES
 from rdmad.protocol.text import join_address, printable
 
 

@@ -65,7 +65,12 @@ async def holders(exited: bool, device: str | None, as_json: bool) -> None:
         show("No holder has exited." if exited else "Nobody holds anything. For jobs that are gone: --exited")
     else:
         rest = [f"{ROWS_FOR_PEOPLE} of {page['total']} shown. Use --json for all."] * (page["total"] > ROWS_FOR_PEOPLE)
-        show(holders_table(page["items"], ROWS_FOR_PEOPLE, peaks=exited), LOWER_BOUNDS, *rest)
+        refused = [
+            f"{each['name']} went without one-sided RDMA {each['pins_refused']} times: {each['last_pin_refusal']}."
+            for each in page["items"]
+            if each.get("pins_refused")
+        ][:ROWS_FOR_PEOPLE]
+        show(holders_table(page["items"], ROWS_FOR_PEOPLE, peaks=exited), *refused, LOWER_BOUNDS, *rest)
 
 
 async def _snapshot() -> Row:

@@ -5,7 +5,7 @@ import json
 import click
 from rich.table import Table
 
-from rdmad.cli.common import Row, call, json_option, list_all, open_line, print_json, run_async, show, table
+from rdmad.cli.common import Row, call, json_option, list_all, open_socket, print_json, run_async, show, table
 from rdmad.protocol.text import printable, size_text
 
 ROWS_FOR_PEOPLE = 200
@@ -15,8 +15,11 @@ def budget_text(budget: Row) -> str:
     return f"{size_text(budget['used_bytes'])} of {size_text(budget['limit_bytes'])}"
 
 
+def _by_reason(counts: Row) -> str:
+    return ", ".join(f"{reason} {count}" for reason, count in counts.items())
+
+
 def status_table(found: Row) -> Table:
-    fallbacks = ", ".join(f"{reason} {count}" for reason, count in found["fallbacks"].items())
     rows = [
         (
             "rdmad",
@@ -28,8 +31,10 @@ def status_table(found: Row) -> Table:
         ("connections", f"{found['rdma_connections']} on RDMA, {found['tcp_connections']} on TCP"),
         ("queue memory", budget_text(found["queue_memory"])),
         ("pool", budget_text(found["pool"])),
-        ("fallbacks", fallbacks or "none"),
+        ("fallbacks", _by_reason(found["fallbacks"]) or "none"),
     ]
+    if refused := found.get("pins_refused"):
+        rows.append(("pins refused", f"{_by_reason(refused)}; see rdmactl holders"))
     for quota in found["quotas"]:
         of_count = "" if quota["max_connections"] is None else f" of {quota['max_connections']}"
         size = size_text(quota["used_bytes"]) if quota["limit_bytes"] is None else budget_text(quota)
@@ -146,8 +151,8 @@ async def pool(as_json: bool) -> None:
 @run_async
 async def events(as_json: bool) -> None:
     """Follow the daemon's events, one to a line."""
-    with open_line() as line:
-        async for reply in line.stream("Subscribe", {"all": True}):
+    with open_socket() as daemon:
+        async for reply in daemon.stream("Subscribe", {"all": True}):
             event = {name: value for name, value in reply["event"].items() if value is not None}
             if as_json:
                 click.echo(json.dumps(event))

@@ -6,6 +6,7 @@ import click
 
 from rdmad.cli.common import call, json_option, number, print_json, run_async, show
 from rdmad.cli.storm import storm
+from rdmad.protocol.devices import STAGES_THAT_BLOCK
 
 
 @click.group(commands=[storm])
@@ -42,6 +43,14 @@ _add_fault(
     click.Option(["--count"], default=1000, show_default=True),
     click.Option(["--source-lid"], default=1, show_default=True),
     _PORT,
+)
+_STAGE = click.Option(["--stage"], type=click.Choice(STAGES_THAT_BLOCK), help="Default: every call that can block.")
+_add_fault("hang", "Make holders' calls to the device hang until it is restored.", _STAGE)
+_add_fault(
+    "slow",
+    "Make holders' calls to the device slow.",
+    click.Option(["--seconds"], default=1.0, show_default=True),
+    _STAGE,
 )
 _add_fault("port_down", "Take the device's ports down.", _PORT)
 _add_fault("port_up", "Bring the device's ports up.", _PORT)

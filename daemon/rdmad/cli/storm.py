@@ -7,31 +7,33 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from rdmad.cli.common import Row, json_option, open_line, print_json, run_async, show, table
-from rdmad.client.daemon_line import DaemonLine
+from rdmad.cli.common import Row, json_option, open_socket, print_json, run_async, show, table
+from rdmad.client.grants.daemon_socket import DaemonSocket
 from rdmad.protocol.text import size_text
 
 
-async def _take(line: DaemonLine, method: str, parameters: Row) -> Row:
-    grant: Row = (await line.call(method, parameters))["connection"]
+async def _take(daemon: DaemonSocket, method: str, parameters: Row) -> Row:
+    grant: Row = (await daemon.call(method, parameters))["connection"]
     if grant["state"] == "offered":
-        grant = (await line.call("Confirm", {"id": grant["id"]}))["connection"]
+        grant = (await daemon.call("Confirm", {"id": grant["id"]}))["connection"]
     return grant
 
 
-async def _round(line: DaemonLine, request: Row, count: int, max_order: int | None, progress: Progress) -> Row:
+async def _round(daemon: DaemonSocket, request: Row, count: int, max_order: int | None, progress: Progress) -> Row:
     label = "pooled" if request["pooled"] else "unpooled"
 
     async def fault(kind: str, **fields: object) -> None:
-        await line.call("InjectFault", {"name": request["device"], "kind": kind, **fields})
+        await daemon.call("InjectFault", {"name": request["device"], "kind": kind, **fields})
 
     async def take_all(method: str, calls: Iterable[Row], what: str) -> list[Row]:
-        return [await _take(line, method, each) for each in progress.track(list(calls), description=f"{label}: {what}")]
+        return [
+            await _take(daemon, method, each) for each in progress.track(list(calls), description=f"{label}: {what}")
+        ]
 
     await fault("restore")
     opened = await take_all("Open", [request] * count, "opening")
     try:
-        before = (await line.call("GetPool", {}))["pool"]
+        before = (await daemon.call("GetPool", {}))["pool"]
         await fault("port_down")
         if max_order is not None:
             await fault("fragment", max_order=max_order)
@@ -39,12 +41,12 @@ async def _round(line: DaemonLine, request: Row, count: int, max_order: int | No
         started = time.perf_counter()
         grants = await take_all("Retry", ({"id": each["id"]} for each in opened), "returning")
         seconds = time.perf_counter() - started
-        after = (await line.call("GetPool", {}))["pool"]
+        after = (await daemon.call("GetPool", {}))["pool"]
     finally:
-        if line.is_open:
+        if daemon.is_open:
             await fault("restore")
             for each in opened:
-                await line.call("Close", {"id": each["id"]})
+                await daemon.call("Close", {"id": each["id"]})
     back = [each for each in grants if each["transport"] == "rdma"]
     # An unpooled holder allocates and registers its rings anew, so these figures follow from its grants.
     own_rings = [] if request["pooled"] else back
@@ -77,9 +79,12 @@ async def _round(line: DaemonLine, request: Row, count: int, max_order: int | No
 async def storm(count: int, max_order: int | None, as_json: bool, **request: object) -> None:
     """Open N connections, fail the port, restore it, and see them return."""
     console = Console(stderr=True)
-    with open_line() as line, Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    with (
+        open_socket() as daemon,
+        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
+    ):
         results = {
-            name: await _round(line, request | {"pooled": pooled, "will_confirm": True}, count, max_order, progress)
+            name: await _round(daemon, request | {"pooled": pooled, "will_confirm": True}, count, max_order, progress)
             for name, pooled in (("pooled", True), ("unpooled", False))
         }
     if as_json:

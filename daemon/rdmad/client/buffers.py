@@ -1,16 +1,29 @@
-"""Memory as flat bytes: the caller's buffers, and slabs."""
+"""A program's buffers, as flat bytes."""
 
-import functools
-import mmap
-import os
+import inspect
 import pickle
 import re
-from typing import Any
+import warnings
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
 
-from rdmad.protocol.connections import SLAB_BYTES
+import typing_extensions
 
-# Anything with the buffer protocol. Python 3.11 has no name for that.
-Buffer = Any
+
+class _Array(Protocol):
+    """Before Python 3.12, NumPy's types do not tell a checker that an array is a buffer."""
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]: ...
+
+
+Buffer: TypeAlias = typing_extensions.Buffer | _Array
+Message: TypeAlias = Buffer | Sequence[Buffer]
+
+_NOT_IN_C_ORDER = (
+    "the buffer is not in C order, as a transposed array is not, and its bytes move in the order that they have in "
+    "memory. Pass numpy.ascontiguousarray(array), or array.T if the other end expects that order"
+)
 
 
 def _explain_tensor(buffer: object) -> str:
@@ -18,46 +31,45 @@ def _explain_tensor(buffer: object) -> str:
         return "GPU memory is not supported: copy the tensor to the CPU first"
     return (
         "a PyTorch tensor has no buffer protocol; pass tensor.detach().numpy(), which shares its memory "
-        "(for bfloat16 and the like: tensor.detach().view(torch.uint8).numpy())"
+        "(for bfloat16, fp8 and the like: tensor.detach().view(torch.uint8).numpy())"
     )
 
 
-def flat_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:
-    """The buffer's memory in its own order, whatever its shape and type. Nothing is copied."""
+def _view_of(buffer: Any) -> memoryview:
     try:
-        view = memoryview(buffer)
+        return memoryview(buffer)
     except TypeError:
         if any(kind.__module__ == "torch" and kind.__name__ == "Tensor" for kind in type(buffer).__mro__):
             raise TypeError(_explain_tensor(buffer)) from None
         raise TypeError(f"a bytes-like object is needed, not {type(buffer).__name__}") from None
+    except ValueError:
+        if not hasattr(buffer, "dtype"):
+            raise
+        # The buffer protocol has no name for a type such as bfloat16 or fp8, but plain bytes of that width will do.
+        return memoryview(buffer.view(f"V{buffer.dtype.itemsize}"))
+
+
+def _warn_the_caller(text: str) -> None:
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("rdmad."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(text, RuntimeWarning, stacklevel=level)
+
+
+def flat_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:
+    """The buffer's memory in its own order, whatever its shape and type. Nothing is copied."""
+    view = _view_of(buffer)
     if not view.contiguous:
         raise ValueError("the buffer is not contiguous; copy it first, as numpy.ascontiguousarray does")
     if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):  # Between colons are the names of fields.
         raise TypeError("the buffer holds Python objects, which mean nothing to another process")
     if writable and view.readonly:
         raise TypeError("the buffer is read-only")
+    if not view.c_contiguous:
+        _warn_the_caller(_NOT_IN_C_ORDER)
     return view if view.format == "B" and view.ndim == 1 else pickle.PickleBuffer(view).raw()
 
 
-@functools.cache
-def _libc() -> tuple[Any, Any]:
-    import cffi  # It brings a C parser with it, which a program on TCP need not load.
-
-    ffi = cffi.FFI()
-    ffi.cdef("char *mmap(void *, size_t, int, int, int, long); int munmap(void *, size_t);")
-    return ffi, ffi.dlopen(None)
-
-
-def address_of(view: memoryview) -> int:
-    ffi, _ = _libc()
-    with ffi.from_buffer(view) as pointer:
-        return int(ffi.cast("uintptr_t", pointer))
-
-
-def map_slab(descriptor: int) -> memoryview:
-    """Unmapped once the last view of it is gone. The mmap module would keep a descriptor open for every slab."""
-    ffi, libc = _libc()
-    pointer = libc.mmap(ffi.NULL, SLAB_BYTES, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
-    if int(ffi.cast("intptr_t", pointer)) == -1:
-        raise OSError(ffi.errno, os.strerror(ffi.errno))
-    return memoryview(ffi.buffer(ffi.gc(pointer, lambda mapped: libc.munmap(mapped, SLAB_BYTES)), SLAB_BYTES))
+def flat_parts(message: Any) -> list[memoryview]:
+    """Of a message that is one buffer, or a list or tuple of them."""
+    return [flat_bytes(part) for part in (message if isinstance(message, list | tuple) else [message])]

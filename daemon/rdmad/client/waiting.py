@@ -1,74 +1,141 @@
-"""Small waiting tools."""
+"""Small waiting tools. In a forked child none of them waits, since what they wait for happens only in the parent."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import math
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
-from rdmad.protocol.wakeup import Wakeup
+from rdmad.runtime.forks import Inherited, OfOneProcess
+from rdmad.runtime.wakeup import Wakeup, run_then_wake
 
-_background: set[asyncio.Task[None]] = set()
+# How soon a patient wait asks whether to give up. The pause doubles, so that thousands of waits cost little.
+FIRST_LOOK_SECONDS = 0.1
+LONGEST_LOOK_SECONDS = 1
+
+ResultT = TypeVar("ResultT")
+Check = Callable[[], object]
+
+_background: set[asyncio.Task[Any]] = set()
 
 
-def spawn(job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+def spawn(job: Coroutine[Any, Any, ResultT]) -> asyncio.Task[ResultT | None]:
     """The loop keeps only weak references to its tasks."""
-    task = asyncio.create_task(job)
-    _background.add(task)
-    task.add_done_callback(_background.discard)
+
+    async def run() -> ResultT | None:
+        with contextlib.suppress(Inherited):
+            return await job
+        return None
+
+    def forget(task: asyncio.Task[Any]) -> None:
+        _background.discard(task)
+        job.close()  # It has not started if the task was cancelled at once.
+
+    _background.add(task := asyncio.create_task(run()))
+    task.add_done_callback(forget)
     return task
 
 
-async def wait_despite_cancellation(event: asyncio.Event) -> None:
-    """For cleaning up, in a task that is ending anyway."""
-    while not event.is_set():
-        with contextlib.suppress(asyncio.CancelledError):
-            await event.wait()
+def is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
 
 
-class Signal:
-    """Wakes everybody who waits, in order, so that each can look again at what it waits for."""
-
-    __slots__ = ("_loop", "_waiters")
+class Signal(OfOneProcess):
+    """Wakes, in order, each waiter whose condition now holds."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._waiters: dict[Wakeup, Callable[[], object] | None] = {}
+        super().__init__()
+        self._waiters: dict[Wakeup, Check] = {}
 
     def notify(self) -> None:
-        for waiter in self._waiters:
-            waiter.wake()
+        for waiter, holds in self._waiters.items():
+            if holds():
+                waiter.wake()
 
-    def notify_now(self) -> None:
-        """Their tasks run inside this call, so it is for a callback that has put everything in order."""
-        for waiter, holds in tuple(self._waiters.items()):
-            if not holds or holds():
-                waiter.wake_now()
-
-    async def wait(self, holds: Callable[[], object] | None = None) -> None:
-        waiter = Wakeup(loop=self._loop)
-        self._waiters[waiter] = holds
-        try:
-            await waiter
-        finally:
-            del self._waiters[waiter]
-
-    async def until(self, holds: Callable[[], object], seconds: float | None = None) -> bool:
+    async def until(self, holds: Check, seconds: float | None = None) -> bool:
         """False if the time ran out first."""
         if holds():
             return True
+        self.require_own()
         is_late = False
 
         def give_up() -> None:
             nonlocal is_late
             is_late = True
-            self.notify()
+            waiter.wake()
 
-        timer = None if seconds is None else self._loop.call_later(seconds, give_up)
+        timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, give_up)
         try:
             while True:
-                await self.wait(holds)
+                self._waiters[waiter := Wakeup()] = holds
+                try:
+                    await waiter
+                finally:
+                    del self._waiters[waiter]
                 if (found := holds()) or is_late:
                     return bool(found)
         finally:
             if timer:
                 timer.cancel()
+
+    async def patiently(self, holds: Check, gives_up: Check, seconds: float = math.inf) -> bool:
+        """For something that takes as long as it takes, unless `gives_up` finds that it has stalled."""
+        pause_seconds = FIRST_LOOK_SECONDS
+        while not holds():
+            if seconds <= 0 or gives_up():
+                return False
+            await self.until(holds, min(pause_seconds, seconds))
+            seconds -= pause_seconds
+            pause_seconds = min(2 * pause_seconds, LONGEST_LOOK_SECONDS)
+        return True
+
+
+class Waiters:
+    """Tasks that each want one of something, so that no more are woken than can have one."""
+
+    def __init__(self) -> None:
+        self.asleep: OrderedDict[Wakeup, None] = OrderedDict()
+
+    def wake(self, count: int) -> None:
+        for _ in range(min(count, len(self.asleep))):
+            self.asleep.popitem(last=False)[0].wake()
+
+    def wake_all(self) -> None:
+        self.wake(len(self.asleep))
+
+    async def wait(self) -> None:
+        self.asleep[waiter := Wakeup()] = None
+        try:
+            await waiter
+        except BaseException:
+            if self.asleep.pop(waiter, True):
+                self.wake(1)  # It had been woken, and now will not take what it was woken for.
+            raise
+
+
+def when_done(future: concurrent.futures.Future[Any], callback: Callable[[], object]) -> None:
+    """Calls back on the running loop."""
+    loop = asyncio.get_running_loop()
+
+    def from_thread(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(run_then_wake, callback)
+
+    future.add_done_callback(from_thread)
+
+
+async def finished(
+    future: concurrent.futures.Future[Any] | asyncio.Future[Any],
+    gives_up: Check | None = None,
+    seconds: float = math.inf,
+) -> bool:
+    """Waits patiently. Neither giving up nor being cancelled cancels the future."""
+    done = Signal()
+    if isinstance(future, asyncio.Future):
+        future.add_done_callback(lambda _: run_then_wake(done.notify))
+    else:
+        when_done(future, done.notify)
+    return await done.patiently(future.done, gives_up, seconds) if gives_up else await done.until(future.done)

@@ -10,7 +10,7 @@ from rdmad.devices.probe import Probed
 from rdmad.policy.device_account import DeviceAccount
 from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import Price
-from rdmad.protocol.devices import Port
+from rdmad.protocol.devices import Port, Stall
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.verbs.interface import Caps, Limits
 from rdmad.verbs.profiles import UNKNOWN_DRIVER, Profile
@@ -35,6 +35,7 @@ class Device(ABC):
     simulated = False
     # On a simulated device this stands for each holder's limit.
     memlock_bytes: int | None = None
+    stall: Stall | None = None
 
     def __init__(self, device_id: str, name: str, guid: str, driver: str, profile: Profile) -> None:
         self.id = device_id

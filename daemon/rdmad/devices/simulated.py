@@ -14,7 +14,7 @@ from rdmad.devices.pool import DevicePool
 from rdmad.devices.probe import probe
 from rdmad.policy import config
 from rdmad.policy.ledger import Price
-from rdmad.protocol.devices import FIELDS_NEEDED, Fault, Gid, Port
+from rdmad.protocol.devices import FIELDS_NEEDED, STAGES_THAT_BLOCK, Fault, Gid, Port, Stall
 from rdmad.protocol.errors import Conflict, Invalid, NotFound
 from rdmad.verbs.interface import Caps
 from rdmad.verbs.profiles import PAGE_BYTES, PROFILES, Profile
@@ -129,6 +129,13 @@ def _netdevs(gids: Iterable[Gid]) -> list[str]:
     return sorted({gid.netdev for gid in gids if gid.netdev})
 
 
+def _stall(fault: Fault) -> Stall:
+    stage = fault.stage if "stage" in fault.model_fields_set else None
+    if stage not in (None, *STAGES_THAT_BLOCK):
+        raise Invalid(f"stage: should be one of {', '.join(STAGES_THAT_BLOCK)}", field="stage")
+    return Stall(seconds=fault.seconds if fault.kind == "slow" else None, stage=stage)
+
+
 class Simulator:
     def __init__(self, pool: DevicePool, devices: Iterable[config.SimulatedDevice], host_bytes: int) -> None:
         self._pool = pool
@@ -138,10 +145,13 @@ class Simulator:
         for device in self.devices.values():
             pool.add(device)
 
+    def named(self, name: str) -> SimulatedDevice:
+        if name not in self.devices:
+            raise NotFound(f"there is no simulated device {name}")
+        return self.devices[name]
+
     def inject(self, fault: Fault) -> None:
-        device = self.devices.get(fault.name)
-        if device is None:
-            raise NotFound(f"there is no simulated device {fault.name}")
+        device = self.named(fault.name)
         for field in FIELDS_NEEDED.get(fault.kind, ()):
             if getattr(fault, field) is None:
                 raise Invalid(f"{field}: a {fault.kind} fault needs this field", field=field)
@@ -152,6 +162,8 @@ class Simulator:
         match fault.kind:
             case "fail_create":
                 device.failures_left, device.failure = fault.count, (fault.errno, fault.stage)
+            case "hang" | "slow":
+                device.stall = _stall(fault)
             case "fragment":
                 device.max_order = fault.max_order
             case "port_down" | "port_up":
@@ -185,7 +197,7 @@ class Simulator:
             anew.name = device.name
             self._pool.add(anew)
             return
-        device.failures_left, device.max_order = 0, None
+        device.failures_left, device.max_order, device.stall = 0, None, None
         for port in device.healthy_ports():
             self._pool.update_port(device, port)
         self._pool.observer.device_ready(device)

@@ -12,6 +12,7 @@ from rdmad.host import sysfs
 
 _CREDENTIALS = struct.Struct("iII")
 _CAP_IPC_LOCK = 1 << 14
+_PF_EXITING = 4
 _NODES = Path("/sys/devices/system/node")
 
 
@@ -37,9 +38,20 @@ class Facts(NamedTuple):
         return None if self.memlock_exempt else self.memlock_limit_bytes
 
 
+def _stat_fields(pid: int) -> list[str]:
+    """From the state on, which is the third field."""
+    return (sysfs.read(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
+
+
+def is_exiting(pid: int) -> bool:
+    """The kernel marks a process so before it closes its files."""
+    fields = _stat_fields(pid)
+    return not fields or bool(int(fields[6]) & _PF_EXITING)
+
+
 def start_time(pid: int) -> int | None:
     """In ticks since boot. With the pid it names a process for good, since pids are used again."""
-    fields = (sysfs.read(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
+    fields = _stat_fields(pid)
     # A leader that has exited is a zombie even while its other threads run.
     return int(fields[19]) if fields and not (fields[0] in "ZX" and int(fields[17]) <= 1) else None
 

@@ -45,15 +45,17 @@ def classify(error_number: int, stage: str) -> Refusal:
     return Refusal(Reason.DEVICE_ERROR, failed)
 
 
-def classify_report(error_number: int, stage: str, pinned_bytes: int, memlock_bytes: int | None) -> Refusal:
+def classify_report(
+    error_number: int, stage: str, pinned_bytes: int, memlock_bytes: int | None, size_bytes: int = SLAB_BYTES
+) -> Refusal:
     """For a holder's failed call. It may have pinned memory that the books know nothing of."""
     # A limit of 0 gives EPERM.
     if (
         error_number in (errno.ENOMEM, errno.EPERM)
         and stage == "register"
         and memlock_bytes is not None
-        and pinned_bytes + SLAB_BYTES > memlock_bytes
+        and pinned_bytes + size_bytes > memlock_bytes
     ):
         use = f"{size_text(pinned_bytes)} of its memlock limit of {size_text(memlock_bytes)}"
-        return Refusal(Reason.MEMLOCK, f"registering {size_text(SLAB_BYTES)} failed: the holder has pinned {use}")
+        return Refusal(Reason.MEMLOCK, f"registering {size_text(size_bytes)} failed: the holder has pinned {use}")
     return classify(error_number, stage)

@@ -3,8 +3,10 @@
 Real exhaustion does not always end in ENOMEM. The kernel may kill another process instead, so the books refuse first.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from rdmad.policy.budget import Budget
 from rdmad.policy.device_account import DeviceAccount
@@ -18,6 +20,14 @@ from rdmad.protocol.text import size_text
 MAX_SPARE_SLABS = 2
 
 
+class Pinned(NamedTuple):
+    """A registration of a holder's own memory."""
+
+    device: DeviceAccount
+    size_bytes: int
+    owner: object = None  # The client that made it.
+
+
 @dataclass(slots=True, eq=False)
 class HolderAccount:
     pool: HolderPool = field(default_factory=HolderPool)
@@ -25,7 +35,7 @@ class HolderAccount:
     # One sum for all devices, as in the kernel: memory registered on two devices counts twice.
     locked_bytes: int = 0
     pinned_bytes: int = 0
-    pins: dict[str, tuple[DeviceAccount, int]] = field(default_factory=dict)
+    pins: dict[str, Pinned] = field(default_factory=dict)
     quotas: tuple[Quota, ...] = ()
     qps: int = 0
     charged_bytes: int = 0  # What quotas count: queues, whole slabs, and the holder's own registered memory.
@@ -185,8 +195,7 @@ class Ledger:
     def _add_slab(self, holder: HolderAccount, slab_id: str, block_size: int) -> Slab:
         slab = Slab(slab_id, block_size)
         holder.pool.add(slab)
-        self.slabs.used_bytes += SLAB_BYTES
-        holder.charge(0, SLAB_BYTES)
+        self._count_slab(holder, slab, +1)
         return slab
 
     def _register(self, holder: HolderAccount, slab: Slab, device: DeviceAccount) -> bool:
@@ -247,39 +256,56 @@ class Ledger:
         for slab in list(holder.pool.spares):
             self._release_slab(holder, slab)
 
+    @contextlib.contextmanager
+    def as_if_spares_were_released(self, holder: HolderAccount) -> Iterator[None]:
+        spares = list(holder.pool.spares)
+        for slab in spares:
+            holder.pool.remove(slab)
+            self._count_slab(holder, slab, -1)
+        try:
+            yield
+        finally:
+            for slab in spares:
+                holder.pool.add(slab)
+                holder.pool.spares[slab] = None
+                self._count_slab(holder, slab, +1)
+
     def _release_slab(self, holder: HolderAccount, slab: Slab) -> None:
-        for device in slab.registered_on:
-            self._count_registration(holder, device, -1)
         holder.pool.remove(slab)
-        self.slabs.used_bytes -= SLAB_BYTES
-        holder.charge(0, -SLAB_BYTES)
+        self._count_slab(holder, slab, -1)
         self._on_release(holder, slab)
 
-    def pin(
-        self, holder: HolderAccount, pin_id: str, device: DeviceAccount, size_bytes: int, memlock_bytes: int | None
-    ) -> Refusal | None:
-        """Counts a registration of the holder's own memory."""
-        self.unpin(holder, pin_id)
-        over_quota = holder.quota_refusal(size_bytes, last_rung=True)
-        if refusal := _memlock_refusal(holder, size_bytes, memlock_bytes) or over_quota or _region_refusal(device, 1):
-            return refusal
-        self.add_pin(holder, pin_id, device, size_bytes)
-        return None
+    def _count_slab(self, holder: HolderAccount, slab: Slab, sign: int) -> None:
+        for device in slab.registered_on:
+            self._count_registration(holder, device, sign)
+        self.slabs.used_bytes += sign * SLAB_BYTES
+        holder.charge(0, sign * SLAB_BYTES)
 
-    def add_pin(self, holder: HolderAccount, pin_id: str, device: DeviceAccount, size_bytes: int) -> None:
+    def pin(self, holder: HolderAccount, pin_id: str, pin: Pinned, memlock_bytes: int | None) -> Refusal | None:
+        self.unpin(holder, pin_id)
+        refusal = (
+            _memlock_refusal(holder, pin.size_bytes, memlock_bytes)
+            or holder.quota_refusal(pin.size_bytes, last_rung=True)
+            or _region_refusal(pin.device, 1)
+        )
+        if not refusal:
+            self.add_pin(holder, pin_id, pin)
+        return refusal
+
+    def add_pin(self, holder: HolderAccount, pin_id: str, pin: Pinned) -> None:
         if pin_id not in holder.pins:
-            holder.pins[pin_id] = (device, size_bytes)
-            self._count_pin(holder, device, size_bytes, +1)
+            holder.pins[pin_id] = pin
+            self._count_pin(holder, pin, +1)
 
     def unpin(self, holder: HolderAccount, pin_id: str) -> None:
         if pin := holder.pins.pop(pin_id, None):
-            self._count_pin(holder, *pin, -1)
+            self._count_pin(holder, pin, -1)
 
-    def _count_pin(self, holder: HolderAccount, device: DeviceAccount, size_bytes: int, sign: int) -> None:
-        device.mrs += sign
-        holder.locked_bytes += sign * size_bytes
-        holder.pinned_bytes += sign * size_bytes
-        holder.charge(0, sign * size_bytes)
+    def _count_pin(self, holder: HolderAccount, pin: Pinned, sign: int) -> None:
+        pin.device.mrs += sign
+        holder.locked_bytes += sign * pin.size_bytes
+        holder.pinned_bytes += sign * pin.size_bytes
+        holder.charge(0, sign * pin.size_bytes)
 
     def forget_device(self, holder: HolderAccount, device: DeviceAccount) -> None:
         """A device is gone, and with it every registration that the holder had there."""
@@ -287,5 +313,5 @@ class Ledger:
             if device in slab.registered_on:
                 del slab.registered_on[device]
                 self._count_registration(holder, device, -1)
-        for pin_id in [pin_id for pin_id, pin in holder.pins.items() if pin[0] is device]:
+        for pin_id in [pin_id for pin_id, pin in holder.pins.items() if pin.device is device]:
             self.unpin(holder, pin_id)

@@ -1,1 +1,1 @@
-"""What the daemon and its clients share: models, reasons, errors and the varlink wire format."""
+"""What the daemon and its clients share: models, reasons and errors."""

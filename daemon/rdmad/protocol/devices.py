@@ -55,6 +55,13 @@ class Port(Output):
     gids: list[Gid] = []
 
 
+class Stall(Output):
+    """How a simulated device holds up its holders' calls."""
+
+    seconds: float | None = Field(description="For each call. Null: until the device is restored.")
+    stage: str | None = Field(description="The one call that is held up. Null: all that can block.")
+
+
 class Device(Output):
     name: str
     id: str = Field(description="Stays the same across a rename, and changes when the device is added anew.")
@@ -80,6 +87,7 @@ class Device(Output):
     queue_bytes: int
     registrations: int
     ports: list[Port]
+    stall: Stall | None = None
 
 
 class DeviceQuery(PageQuery):
@@ -104,8 +112,19 @@ class SimulatedGid(Input):
 
 
 FaultKind = Literal[
-    "fail_create", "fragment", "port_down", "port_up", "remove", "restore", "rename", "set_gids", "mad_flood"
+    "fail_create",
+    "fragment",
+    "port_down",
+    "port_up",
+    "remove",
+    "restore",
+    "rename",
+    "set_gids",
+    "mad_flood",
+    "hang",
+    "slow",
 ]
+STAGES_THAT_BLOCK = ("open", "register", "create_cq", "create_qp", "modify_qp", "destroy")
 FIELDS_NEEDED = {
     "fragment": ("max_order",),
     "rename": ("new_name",),
@@ -120,7 +139,12 @@ class Fault(ByName):
     kind: FaultKind
     errno: Errno = Field(errnos.ENOMEM, description="fail_create: the error.", json_schema_extra={"default": "ENOMEM"})
     count: int = Field(1, strict=True, ge=0, le=1 << 31, description="fail_create, mad_flood: how many.")
-    stage: Stage = Field("create_qp", description="fail_create: the call that fails.")
+    stage: Stage = Field(
+        "create_qp",
+        description="fail_create: the call that fails. hang, slow: if given, the only call that is held up.",
+    )
+    seconds: float = Field(1, strict=True, gt=0, le=3600, description="slow: how long each call takes.")
+    id: Id | None = Field(None, description="A `fault_injected` event with this id follows all that the fault causes.")
     max_order: int | None = Field(None, strict=True, ge=0, le=20, description="fragment: the largest free order.")
     port: int | None = Field(None, strict=True, ge=1, le=255, description="port_*, set_gids. Default: every port.")
     new_name: DeviceName | None = Field(None, description="rename: the new name.")

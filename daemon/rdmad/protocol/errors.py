@@ -15,6 +15,10 @@ class ConnectionLost(Error, ConnectionError):
     """The peer died, broke the protocol, or cannot be reached any more."""
 
 
+class TimedOut(ConnectionLost, TimeoutError):
+    """A handshake or a close took too long, and the connection was given up."""
+
+
 class AccessError(Error):
     """A remote read or write had a bad token, left its window, or wrote to a read-only one."""
 

@@ -1,13 +1,15 @@
 """Who holds what: the daemon as a whole, holders and the pool."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rdmad.protocol.base import Flag, Id, Input, Output, PageQuery
+from rdmad.protocol.base import Errno, Flag, Id, Input, Output, PageQuery
 from rdmad.protocol.connections import HolderName, Transport
 
 MAX_IDS_IN_ONE_CALL = 1024
+
+PinBytes = Annotated[int, Field(strict=True, ge=1, le=1 << 50)]
 
 
 class Budget(Output):
@@ -45,6 +47,7 @@ class Status(Output):
     queue_memory: Budget
     pool: Budget
     fallbacks: dict[str, int] = Field(description="Since the daemon started, by reason.")
+    pins_refused: dict[str, int] = Field({}, description="Registrations of programs' own buffers, likewise.")
     recent_fallbacks: list[Fallback] = Field(description="Newest first.")
     quotas: list[QuotaUse]
 
@@ -92,6 +95,8 @@ class Holder(Output):
     used_bytes: int = Field(description="Pool blocks that its connections hold.")
     slabs: int
     registered_bytes: int = Field(description="Its own buffers, registered for remote memory.")
+    pins_refused: int = Field(0, description="Those that were refused, so that their data went without one-sided RDMA.")
+    last_pin_refusal: str | None = Field(None, description="Why the latest was.")
     locked_bytes: int = Field(description="What counts against its memlock limit, over all devices.")
     memlock_limit_bytes: int | None
     memlock_exempt: bool = Field(description="It has CAP_IPC_LOCK, so the limit does not bind it.")
@@ -146,7 +151,27 @@ class Pin(Input):
 
     id: Id = Field(description="Chosen by the holder.")
     device_id: Id
-    size_bytes: int = Field(strict=True, ge=1, le=1 << 50)
+    size_bytes: PinBytes
+
+
+class PinFailure(Input):
+    """A registration that the books allowed has failed."""
+
+    errno: Errno
+    size_bytes: PinBytes
+
+
+class Cause(Output):
+    reason: str
+    detail: str
+
+
+class Attachment(Input):
+    client: str = Field(pattern=r"^[0-9a-z]{1,32}$", description="Chosen by the client, and unique in its process.")
+
+
+class Lifeline(Output):
+    descriptor: int = Field(description="Its position among the descriptors sent with this reply.")
 
 
 class Reattachment(Input):
@@ -155,4 +180,6 @@ class Reattachment(Input):
     connections: list[Id] = Field([], max_length=MAX_IDS_IN_ONE_CALL)
     slabs: list[Id] = Field([], max_length=MAX_IDS_IN_ONE_CALL, description="Those that it has mapped.")
     pins: list[Pin] = Field([], max_length=MAX_IDS_IN_ONE_CALL)
-    last: Flag = Field(True, description="Free its connections from before the restart that it has not listed.")
+    last: Flag = Field(
+        True, description="Free this client's connections from before the restart that it has not listed."
+    )

@@ -5,13 +5,11 @@ import contextlib
 import logging
 import operator
 import signal
-import sqlite3
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from rdmad.broker.service import Service
-from rdmad.broker.storage.journal import Stored, open_books
 from rdmad.broker.views import VERSION
 from rdmad.host import systemd
 from rdmad.protocol.text import printable, split_address
@@ -19,7 +17,7 @@ from rdmad.server import config_file, http_front, http_server, logs, sockets, va
 from rdmad.server.config_file import ConfigError, Settings
 from rdmad.server.http_guard import Guard, is_loopback
 from rdmad.server.metrics import Metrics
-from rdmad.server.sockets import StartError
+from rdmad.server.state_folder import StateFolder
 
 PINGS_PER_WATCHDOG_PERIOD = 3
 KEYS_THAT_NEED_A_RESTART = ("http.listen", "http.metrics_listen", "socket.group", "simulate.device")
@@ -35,17 +33,6 @@ class Options:
     socket_path: Path | None
     state_dir: Path | None
     captured_sysfs: Path | None
-
-
-async def _open_state(stack: contextlib.ExitStack, state_dir: Path) -> Stored:
-    try:
-        state_dir.mkdir(parents=True, exist_ok=True)
-        sockets.lock(stack, state_dir / "books.lock", f"the state in {state_dir}")
-        stored = await asyncio.to_thread(open_books, state_dir)
-    except (OSError, sqlite3.Error) as error:
-        raise StartError(f"cannot keep the books in {state_dir}: {error}") from error
-    stack.callback(stored.database.close)
-    return stored
 
 
 async def _feed_watchdog(service: Service) -> None:
@@ -88,7 +75,8 @@ async def run(options: Options, settings: Settings) -> None:
         files = stack.enter_context(contextlib.ExitStack())
         listener = sockets.claim(files, options.socket_path, config.socket.group)
         socket_path = Path(listener.getsockname())
-        stored = await _open_state(files, options.state_dir or socket_path.parent)
+        state = files.enter_context(contextlib.closing(StateFolder(options.state_dir or socket_path.parent)))
+        stored = await asyncio.to_thread(state.open)
         service = Service(config, simulate=options.simulate, captured_sysfs=options.captured_sysfs, stored=stored)
         service.books.events.taps.append(logs.log_event)
         metrics = Metrics(service)
@@ -116,6 +104,5 @@ async def run(options: Options, settings: Settings) -> None:
                 systemd.notify(READY=1, STATUS=await _reload(options, settings, service, guard, metrics))
 
         stack.callback(systemd.notify, STOPPING=1)
-        await service.run_until(
-            stop, varlink_front.serve(service, listener), announce_and_reload(), _feed_watchdog(service)
-        )
+        jobs = (varlink_front.serve(service, listener), announce_and_reload(), _feed_watchdog(service))
+        await service.run_until(stop, *jobs, state.keep(service))

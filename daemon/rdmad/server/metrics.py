@@ -101,6 +101,8 @@ class Metrics(Collector):
         yield family("connections", "Connections in the books.", ("device", "transport"), samples)
         fallbacks = (((reason,), books.fallbacks[reason]) for reason in Reason)
         yield family("fallbacks_total", "Times that a connection went to TCP.", ("reason",), fallbacks)
+        pins_refused = (((reason,), books.pins_refused[reason]) for reason in Reason)
+        yield family("pins_refused_total", "Refused registrations of programs' own buffers.", ("reason",), pins_refused)
         yield family("sizing_steps_total", "Rungs refused.", ("device", "reason"), books.sizing_steps.items())
         yield single("holders", "Holders in the books.", sum(each.holds_something for each in books.holders.values()))
         yield single("event_listeners_cut_off_total", "Listeners that read too slowly.", books.events.listeners_cut_off)

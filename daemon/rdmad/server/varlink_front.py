@@ -19,7 +19,7 @@ from rdmad.broker.views import VERSION
 from rdmad.host.process import peer_credentials
 from rdmad.protocol.base import Flag, Input, explain, first_invalid_field
 from rdmad.protocol.errors import Invalid, Problem, Unavailable
-from rdmad.protocol.varlink import INTERFACE, Oversized, VarlinkSocket
+from rdmad.runtime.varlink import INTERFACE, Oversized, VarlinkSocket
 from rdmad.server import varlink_idl
 from rdmad.server.lobby import Lobby
 from rdmad.server.varlink_idl import SERVICE_INTERFACE
@@ -87,7 +87,7 @@ def _introspect(call: _Call) -> bytes:
     return _service_error("InterfaceNotFound", interface=interface)
 
 
-class _Client:
+class _Conversation:
     def __init__(self, service: Service, sock: socket.socket) -> None:
         self._service = service
         self._peer = peer_credentials(sock)
@@ -190,7 +190,7 @@ async def serve(service: Service, listener: socket.socket) -> None:
                 log.warning("cannot accept a client on the socket: %s", error)
                 await asyncio.sleep(ACCEPT_RETRY_SECONDS)
                 continue
-            task = asyncio.create_task(_Client(service, sock).serve(lobby))
+            task = asyncio.create_task(_Conversation(service, sock).serve(lobby))
             clients.add(task)
             task.add_done_callback(clients.discard)
             await asyncio.sleep(0)  # It enters the lobby before the next is let in.

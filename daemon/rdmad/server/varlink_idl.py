@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from rdmad.broker.operations import OPERATIONS
 from rdmad.protocol.errors import PROBLEMS, Invalid, ProblemDetails
 from rdmad.protocol.events import Event
-from rdmad.protocol.varlink import INTERFACE
+from rdmad.runtime.varlink import INTERFACE
 
 SERVICE_INTERFACE = "org.varlink.service"
 SERVICE_DESCRIPTION = """\

@@ -14,7 +14,7 @@ PREFIX_ONLY = ("ibv_context", "ibv_cq", "ibv_qp", "ibv_comp_channel")
 
 DECLARATIONS = """
 enum {
-    IBV_QPT_RC = 2, IBV_MW_TYPE_2 = 2,
+    IBV_QPT_RC = 2, IBV_MW_TYPE_2 = 2, IBV_FORK_UNNEEDED = 2,
     IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_ERR = 6,
     IBV_WR_RDMA_WRITE = 0, IBV_WR_SEND = 2, IBV_WR_RDMA_READ = 4, IBV_WR_LOCAL_INV = 7, IBV_WR_BIND_MW = 8,
     IBV_SEND_SIGNALED = 2, IBV_SEND_INLINE = 8,
@@ -86,6 +86,8 @@ struct ibv_qp_attr {
     uint8_t rnr_retry; uint8_t _skip1[2]; uint32_t rate_limit;
 };
 
+int ibv_fork_init(void);
+int ibv_is_fork_initialized(void);
 void **ibv_get_device_list(int *);
 void ibv_free_device_list(void **);
 int ibv_get_device_index(void *);

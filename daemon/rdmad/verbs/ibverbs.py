@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, cast
 
-from rdmad.verbs import interface
+from rdmad.runtime import forks
+from rdmad.verbs import forking, interface
 from rdmad.verbs.abi import address_of, ffi, layout, library
 from rdmad.verbs.interface import (
     POLL_BATCH,
@@ -77,7 +78,7 @@ def _devices() -> Iterator[list[Any]]:
 
 def device_indexes() -> set[int]:
     """The kernel's numbers of the devices that have a provider. A device is gone from here once its removal starts."""
-    with _devices() as devices:
+    with forks.postponed(), _devices() as devices:
         return {library().ibv_get_device_index(device) for device in devices}
 
 
@@ -123,13 +124,21 @@ class MemoryWindow(_Handle, interface.MemoryWindow):
 
 class CompletionChannel(_Handle, interface.CompletionChannel):
     def __init__(self, context: Any) -> None:
-        super().__init__(_make(library().ibv_create_comp_channel, context), library().ibv_destroy_comp_channel)
+        with forks.postponed():
+            super().__init__(_make(library().ibv_create_comp_channel, context), self._destroy_channel)
+            forks.guard(self.fileno())
         os.set_blocking(self.fileno(), False)
         self.queues: dict[Any, CompletionQueue] = {}
         self._fired = ffi.new("struct ibv_cq **")
         self._unused = ffi.new("void **")
         self._get_event = library().ibv_get_cq_event
         self._acknowledge = library().ibv_ack_cq_events
+
+    @staticmethod
+    def _destroy_channel(channel: Any) -> int:
+        with forks.postponed():
+            forks.unguard(channel.fd)
+            return int(library().ibv_destroy_comp_channel(channel))
 
     def fileno(self) -> int:
         return int(self.pointer.fd)
@@ -368,11 +377,13 @@ class Context(_Handle, interface.Context):
 
     def __init__(self, index: int) -> None:
         verbs = library()
-        with _devices() as devices:
+        forking.protect_registered_memory()
+        with forks.postponed(), _devices() as devices:
             device = next((device for device in devices if verbs.ibv_get_device_index(device) == index), None)
             if device is None:
                 raise OSError(errno.ENODEV, "libibverbs does not list the device: is its provider installed?")
-            super().__init__(_make(verbs.ibv_open_device, device), verbs.ibv_close_device)
+            super().__init__(_make(verbs.ibv_open_device, device), self._close_device)
+            forking.guard_device(self.pointer.cmd_fd, self.pointer.async_fd)
         try:
             found = ffi.new("struct ibv_device_attr *")
             _check(verbs.ibv_query_device(self.pointer, found))
@@ -386,6 +397,12 @@ class Context(_Handle, interface.Context):
             found.max_qp, found.max_qp_wr, found.max_cqe, found.max_sge, found.max_mr, reads, bool(windows)
         )
         self._vectors = itertools.cycle(range(max(1, self.pointer.num_comp_vectors)))
+
+    @staticmethod
+    def _close_device(context: Any) -> int:
+        with forks.postponed():
+            forking.unguard_device(context.cmd_fd, context.async_fd)
+            return int(library().ibv_close_device(context))
 
     def port(self, number: int) -> Any:
         found = ffi.new("struct ibv_port_attr *")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rdmad.broker.records import Holder
+from rdmad.broker.records import Client, Holder
 from rdmad.devices.device import Device
 from rdmad.devices.mad_ports import Claim, MadPort, OnArrivals
 from rdmad.host.umad import Address, Arrival
@@ -37,6 +37,7 @@ class Subscriber:
     methods: list[int]
     queue: MadQueue
     ttl_seconds: float | None
+    client: Client | None = None
     lease: asyncio.TimerHandle | None = None
     pending: set[bytes] = field(default_factory=set)
     sends_in_flight: int = 0

@@ -10,7 +10,7 @@ from ipaddress import IPv6Address
 
 from rdmad.broker.broker import Broker
 from rdmad.broker.mads.exchange import ClaimFailed, Exchange, Subscriber
-from rdmad.broker.records import Holder
+from rdmad.broker.records import Client, Holder
 from rdmad.devices.device import Device
 from rdmad.devices.mad_ports import Claim, MadPort, OnArrivals, RealMadPort, SimulatedMadPort
 from rdmad.devices.simulated import SimulatedDevice
@@ -59,6 +59,7 @@ class Subscriptions:
         self._exchanges: dict[tuple[str, int], Exchange] = {}
         self._releases: set[asyncio.Task[None]] = set()
         self._books.events.taps.append(self._on_event)
+        broker.on_client_end.append(self._on_client_end)
 
     def reconfigure(self) -> None:
         umad_config = self._books.config.umad
@@ -103,7 +104,7 @@ class Subscriptions:
             raise NotFound(f"there is no device {name or 'at all'} with a port {number}") from error
 
     async def subscribe(
-        self, request: mads.MadRequest, holder_of: Callable[[], Holder], ttl_seconds: float | None
+        self, request: mads.MadRequest, owner_of: Callable[[], tuple[Holder, Client | None]], ttl_seconds: float | None
     ) -> Subscriber:
         exchange = await self._exchange(request.device, request.port)
         where, mgmt_class = f"{exchange.name} port {exchange.number}", request.mgmt_class
@@ -125,13 +126,13 @@ class Subscriptions:
         try:
             if len(self.by_id) >= MAX_SUBSCRIPTIONS:
                 raise Unavailable(f"there are {MAX_SUBSCRIPTIONS} subscriptions already")
-            holder = holder_of()
+            holder, client = owner_of()
         except Problem:
             await exchange.release(claims)
             raise
         serial, subscriber_id = self._books.new_id()
         queue = MadQueue(self.budget, self._books.config.umad.max_bytes.of(self._host_bytes), request.max_messages)
-        subscriber = Subscriber(serial, subscriber_id, holder, exchange, sender, methods, queue, ttl_seconds)
+        subscriber = Subscriber(serial, subscriber_id, holder, exchange, sender, methods, queue, ttl_seconds, client)
         self.by_id[subscriber_id] = subscriber
         holder.subscriptions += 1
         exchange.attach(subscriber)
@@ -165,6 +166,10 @@ class Subscriptions:
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)
         return task
+
+    def _on_client_end(self, client: Client) -> None:
+        for subscriber in [each for each in self.by_id.values() if each.client is client]:
+            self.end(subscriber)
 
     def _on_event(self, event: Event) -> None:
         if event.kind == "holder_exited":

@@ -70,9 +70,8 @@ async def open_connection(service: Service, caller: Caller, request: Request) ->
     """Asks for a connection, and gets one on RDMA or on TCP."""
     route = await service.route_to(request.peer) if request.peer else None
     if peer := caller.peer:
-        booking = service.broker.open(
-            service.processes.known(peer) or await service.processes.holder(peer), request, route
-        )
+        holder = service.processes.known(peer) or await service.processes.holder(peer)
+        booking = service.broker.open(holder, request, route, None, caller.client())
         caller.undo = lambda: service.broker.close(booking) if booking.is_shown else None
     else:
         leased = LeasedRequest.model_validate(request)

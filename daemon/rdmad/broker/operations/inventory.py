@@ -9,6 +9,7 @@ from rdmad.broker.service import Service
 from rdmad.protocol.base import ByName, Empty, NoParameters, Page
 from rdmad.protocol.devices import Device, DeviceQuery, Fault
 from rdmad.protocol.errors import Forbidden, NotFound
+from rdmad.protocol.events import Event
 from rdmad.protocol.usage import Holder, HolderQuery, Status
 
 
@@ -87,8 +88,20 @@ async def inject_fault(service: Service, caller: Caller, fault: Fault) -> Empty:
         raise Forbidden("only root and the daemon's own user may inject faults")
     if not service.simulator:
         raise NotFound("there are no simulated devices: the daemon runs without --simulate")
+    device = service.simulator.named(fault.name)
+    stall_before = device.stall
     service.simulator.inject(fault)
     if fault.kind == "mad_flood" and fault.mgmt_class:
-        device = service.simulator.devices[fault.name]
         await service.mads.flood(device, fault.port, fault.mgmt_class, fault.count, fault.source_lid)
+    if fault.id or device.stall != stall_before:
+        service.books.events.publish(
+            Event(
+                kind="fault_injected",
+                device=device.name,
+                device_id=device.id,
+                detail=fault.kind,
+                fault=fault.id,
+                stall=device.stall,
+            )
+        )
     return Empty()

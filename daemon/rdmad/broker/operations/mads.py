@@ -6,7 +6,7 @@ from rdmad.broker import views
 from rdmad.broker.mads.exchange import Subscriber
 from rdmad.broker.mads.subscriptions import gid_text, noisiest
 from rdmad.broker.operations.table import Caller, Http, operation
-from rdmad.broker.records import Holder
+from rdmad.broker.records import Client, Holder
 from rdmad.broker.service import Service
 from rdmad.protocol.base import ById, Empty, Page
 from rdmad.protocol.errors import Forbidden, NotFound
@@ -81,14 +81,14 @@ async def open_queue(service: Service, caller: Caller, request: MadRequest) -> M
     process = await service.processes.holder(caller.peer) if caller.peer else None
     leased = None if process else LeasedMadRequest.model_validate(request)
 
-    def holder() -> Holder:
+    def owner() -> tuple[Holder, Client | None]:
         if leased:
-            return service.http_holder(leased.holder)
+            return service.http_holder(leased.holder), None
         if not process or service.books.holders.get(process.name) is not process:
             raise NotFound("the caller has exited")
-        return process
+        return process, caller.client()
 
-    subscriber = await service.mads.subscribe(request, holder, leased.ttl_seconds if leased else None)
+    subscriber = await service.mads.subscribe(request, owner, leased.ttl_seconds if leased else None)
     caller.undo = lambda: service.mads.end(subscriber)
     return _view(subscriber)
 

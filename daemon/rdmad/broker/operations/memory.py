@@ -1,4 +1,4 @@
-"""Operations on the pool, and on the memory that a holder registers itself."""
+"""Operations on the pool, on the memory that a holder registers itself, and on who in a process holds what."""
 
 from rdmad.broker import views
 from rdmad.broker.operations.table import Caller, Http, operation
@@ -8,13 +8,23 @@ from rdmad.host.slabs import make_empty_slab
 from rdmad.protocol.base import ById, Empty, NoParameters
 from rdmad.protocol.connections import SLAB_BYTES
 from rdmad.protocol.errors import Forbidden, NotFound, Unavailable
-from rdmad.protocol.usage import Pin, Pool, Reattachment, ReleasedSlabs, SlabDescriptor
+from rdmad.protocol.usage import (
+    Attachment,
+    Cause,
+    Lifeline,
+    Pin,
+    PinFailure,
+    Pool,
+    Reattachment,
+    ReleasedSlabs,
+    SlabDescriptor,
+)
 
 
-async def _process(service: Service, caller: Caller) -> Holder:
+async def _process(service: Service, caller: Caller, *, fresh: bool = False) -> Holder:
     if not caller.peer:
         raise Forbidden("this is only for holders on the socket")
-    return await service.processes.holder(caller.peer)
+    return await service.processes.holder(caller.peer, fresh=fresh)
 
 
 @operation("GetPool", Http("GET", "/v1/pool"), wrapper="pool")
@@ -38,19 +48,33 @@ async def fetch_slab(service: Service, caller: Caller, which: ById) -> SlabDescr
     return SlabDescriptor(descriptor=0, size_bytes=SLAB_BYTES)
 
 
+@operation("Attach")
+async def attach(service: Service, caller: Caller, who: Attachment) -> Lifeline:
+    """What this socket takes from now on is that client's, and is freed once every descriptor sent for it is closed."""
+    caller.attached, descriptor = service.clients.attach(await _process(service, caller), who.client)
+    caller.descriptors.append(descriptor)
+    return Lifeline(descriptor=0)
+
+
 @operation("Reattach")
 async def reattach(service: Service, caller: Caller, held: Reattachment) -> ReleasedSlabs:
     """For a holder that has lost touch with the daemon: says what it still has, and learns which slabs to unmap."""
     holder = await _process(service, caller)
-    service.broker.reattach(holder, held)
+    service.broker.reattach(holder, held, caller.client())
     return ReleasedSlabs(released=[slab for slab in held.slabs if slab not in holder.account.pool.slabs])
 
 
 @operation("Pin")
 async def pin(service: Service, caller: Caller, wanted: Pin) -> Empty:
     """Enters a registration of the caller's own memory in its books, if its limits allow it."""
-    service.broker.pin(await _process(service, caller), wanted)
+    service.broker.pin(await _process(service, caller), wanted, caller.client())
     return Empty()
+
+
+@operation("ReportPinFailure")
+async def report_pin_failure(service: Service, caller: Caller, failure: PinFailure) -> Cause:
+    """Counts a registration that the device or the kernel refused, and gives the likely cause."""
+    return Cause(**service.broker.pin_failed(await _process(service, caller, fresh=True), failure)._asdict())
 
 
 @operation("Unpin")

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, get_args, get_type_hints
 
-from rdmad.broker.records import Holder
+from rdmad.broker.records import Client, Holder
 from rdmad.broker.service import Service
 from rdmad.host.process import Credentials
 from rdmad.protocol.base import Input, Output
-from rdmad.protocol.errors import Forbidden
+from rdmad.protocol.errors import Conflict, Forbidden
 
 
 @dataclass(slots=True)
@@ -21,6 +21,13 @@ class Caller:
     descriptors: list[int] = field(default_factory=list)
     # The socket front calls this if the reply cannot be delivered.
     undo: Callable[[], object] | None = None
+    attached: Client | None = None
+
+    def client(self) -> Client | None:
+        """The one that this socket has attached as. Nobody would free what it took after its end."""
+        if self.attached and self.attached.has_ended:
+            raise Conflict(f"client {self.attached.id} has ended")
+        return self.attached
 
     def require_owner(self, holder: Holder, what: str) -> None:
         """Not even root may act for a process: its blocks may lie under a live QP."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rdmad.broker.books import Books
 from rdmad.broker.storage import rows
 from rdmad.host import database
-from rdmad.host.database import Database, PortDowns, Unusable
+from rdmad.host.database import Database, PortDowns, StoredConnection, Unusable
 
 RETRY_SECONDS = 1
 
@@ -16,16 +16,17 @@ log = logging.getLogger(__name__)
 
 
 class Stored(NamedTuple):
+    folder: Path
     database: Database
-    connections: list[tuple[int, bytes]]
+    connections: list[StoredConnection]
     port_downs: PortDowns
 
 
 def _read(path: Path) -> Stored:
     opened = Database(path)
     try:
-        stored = Stored(opened, opened.connections(), opened.port_downs())
-        rows.check_all(text for _, text in stored.connections)
+        stored = Stored(path.parent, opened, opened.connections(), opened.port_downs())
+        rows.check_all(text for _, text, _ in stored.connections)
     except (ValueError, sqlite3.DatabaseError) as error:
         opened.close()
         raise Unusable("it is damaged: its rows cannot be read") from error
@@ -45,7 +46,25 @@ def open_books(state_dir: Path) -> Stored:
 class Journal:
     def __init__(self, books: Books, opened: Database) -> None:
         self._books = books
-        self._database = opened
+        self._database: Database | None = opened
+        self._why_no_file = ""
+
+    def is_in_place(self) -> bool:
+        """Blocks."""
+        return bool((opened := self._database) and opened.is_in_place())
+
+    def leave_file(self, why: str) -> bool:
+        """Writing fails until `rewrite_to`. False if it had left already."""
+        had_file, self._database = bool(self._database), None
+        self._why_no_file = self._books.storage_failure = why
+        return had_file
+
+    def rewrite_to(self, stored: Stored) -> None:
+        books, self._database = self._books, stored.database
+        books.dead_rows += [(serial,) for serial, _, _ in stored.connections]
+        books.changed |= dict.fromkeys(books.bookings.values())
+        books.storage_failure = None
+        self.flush()
 
     def flush(self) -> None:
         """What fails to be written stays marked as changed, and `books.storage_failure` says why."""
@@ -55,10 +74,13 @@ class Journal:
         for booking in books.changed:
             if booking.is_shown:
                 lease_end = books.deadlines.due(("lease", booking)) if booking.ttl_seconds else None
-                saved.append((booking.serial, rows.encode(booking, now, lease_end)))
+                client_id = booking.client.id if booking.client else None
+                saved.append((booking.serial, rows.encode(booking, now, lease_end), client_id))
             elif booking.is_stored:
                 deleted.append((booking.serial,))
         try:
+            if not self._database:
+                raise sqlite3.OperationalError(self._why_no_file)
             self._database.write(saved, deleted, books.port_downs)
         except sqlite3.Error as error:
             if not books.storage_failure:

@@ -6,7 +6,7 @@ from ipaddress import IPv6Address, ip_address
 
 from rdmad.broker import sizing
 from rdmad.broker.broker import Broker
-from rdmad.broker.records import Booking, Holder, Placement, Step, Wants
+from rdmad.broker.records import Booking, Client, Holder, Placement, Step, Wants
 from rdmad.broker.states import Change, State
 from rdmad.broker.storage.rows import Row, StoredGid, StoredWants
 from rdmad.devices.placement import Hints
@@ -35,7 +35,9 @@ def _hints(peer: str | None, numa_node: int | None) -> Hints:
     return Hints(Route(ip_address(peer)) if peer else None, numa_node)
 
 
-def restore(broker: Broker, holder: Holder, serial: int, row: Row, port_downs: PortDowns) -> None:
+def restore(
+    broker: Broker, holder: Holder, serial: int, row: Row, port_downs: PortDowns, client: Client | None = None
+) -> None:
     books = broker.books
     (
         connection_id,
@@ -59,6 +61,7 @@ def restore(broker: Broker, holder: Holder, serial: int, row: Row, port_downs: P
     booking = Booking(
         serial, connection_id, holder, wants, hints, Holding(holder.account), lease[0] if lease else None, state
     )
+    booking.client = client
     books.enter(booking)
     booking.is_stored, booking.is_unclaimed = True, holder.pid is not None
     booking.blocks_rung = Rung(*blocks_rung) if blocks_rung else None

@@ -1,4 +1,4 @@
-"""A connection as it is stored: one JSON array. This is format 1, so any change here needs a migration."""
+"""A connection as it is stored: one JSON array, the same in formats 1 and 2. Any change needs a migration."""
 
 import functools
 from collections.abc import Iterable

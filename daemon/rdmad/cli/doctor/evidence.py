@@ -8,7 +8,7 @@ from rdmad.broker import holder_views, views
 from rdmad.broker.service import Service
 from rdmad.cli.common import call, list_all
 from rdmad.cli.doctor import host
-from rdmad.client.daemon_line import NoDaemon
+from rdmad.client.grants.daemon_socket import NoDaemon
 from rdmad.devices.sampler import Sampler
 from rdmad.devices.scanner import LIVE_SYSFS
 from rdmad.host import sysfs

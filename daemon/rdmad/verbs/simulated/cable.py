@@ -6,6 +6,7 @@ import socket
 import struct
 from collections.abc import Callable
 
+from rdmad.runtime import forks
 from rdmad.verbs.simulated.completions import CompletionChannel
 
 _HEADER = struct.Struct("<BQQII")  # kind, key, address, length asked, length of the payload
@@ -35,7 +36,7 @@ class Cable:
         self._outgoing = bytearray()
         self._joined = False
         self._writing = False
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self._socket = forks.new_socket(socket.AF_UNIX)
         self._socket.bind(_address(number))
         self._socket.listen(1)
 
@@ -49,7 +50,7 @@ class Cable:
             self._channel.watch(self._socket.fileno(), self._answer)
             return
         self._socket.close()
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self._socket = forks.new_socket(socket.AF_UNIX)
         if self._socket.connect_ex(_address(remote_number)):
             self.cut()
         else:
@@ -57,7 +58,8 @@ class Cable:
 
     def _answer(self) -> None:
         try:
-            accepted, _ = self._socket.accept()
+            with forks.postponed():
+                accepted = forks.guard_socket(self._socket.accept()[0])
         except OSError:
             self._lose()
             return

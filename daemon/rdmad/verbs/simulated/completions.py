@@ -3,11 +3,14 @@
 import errno
 import os
 import select
+import threading
 from collections import deque
 from collections.abc import Callable
 
+from rdmad.runtime import forks
 from rdmad.verbs import interface
 from rdmad.verbs.interface import POLL_BATCH, Completion
+from rdmad.verbs.simulated.locking import locked
 
 MAX_SOCKETS_PER_EVENT = 64
 
@@ -15,13 +18,16 @@ MAX_SOCKETS_PER_EVENT = 64
 class CompletionChannel(interface.CompletionChannel):
     """An epoll set of its QPs' sockets, so that one descriptor wakes the process for all of them."""
 
-    def __init__(self) -> None:
-        self._epoll = select.epoll()
-        try:
-            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        except OSError:
-            self._epoll.close()
-            raise
+    def __init__(self, lock: "threading.RLock") -> None:
+        self.lock = lock
+        with forks.postponed():
+            self._epoll = select.epoll()
+            try:
+                self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            except OSError:
+                self._epoll.close()
+                raise
+            forks.guard(self._epoll.fileno(), self._bell)
         self._handlers: dict[int, Callable[[], object]] = {}
         self._fired: list[interface.CompletionQueue] = []
         self._taking = False
@@ -44,6 +50,7 @@ class CompletionChannel(interface.CompletionChannel):
             os.eventfd_write(self._bell, 1)
         self._fired.append(queue)
 
+    @locked
     def take_events(self) -> list[interface.CompletionQueue]:
         self._taking = True
         for descriptor, _ in self._epoll.poll(0, MAX_SOCKETS_PER_EVENT):
@@ -52,14 +59,18 @@ class CompletionChannel(interface.CompletionChannel):
         fired, self._fired, self._taking = self._fired, [], False
         return fired
 
+    @locked
     def close(self) -> None:
         if not self._epoll.closed:
-            self._epoll.close()
-            os.close(self._bell)
+            with forks.postponed():
+                forks.unguard(self._epoll.fileno())
+                self._epoll.close()
+            forks.close(self._bell)
 
 
 class CompletionQueue(interface.CompletionQueue):
-    def __init__(self, entries: int, channel: CompletionChannel | None) -> None:
+    def __init__(self, lock: "threading.RLock", entries: int, channel: CompletionChannel | None) -> None:
+        self.lock = lock
         self.channel = channel
         self.users = 0
         self._capacity = entries
@@ -73,9 +84,11 @@ class CompletionQueue(interface.CompletionQueue):
             self._armed = False
             self.channel.fire(self)
 
+    @locked
     def arm(self) -> None:
         self._armed = True
 
+    @locked
     def poll(self) -> list[Completion]:
         if len(self._entries) > self._capacity:
             raise OSError(errno.EOVERFLOW, "the completion queue overran")
@@ -86,6 +99,7 @@ class CompletionQueue(interface.CompletionQueue):
             batch.append(completion)
         return batch
 
+    @locked
     def close(self) -> None:
         if self.users:
             raise OSError(errno.EBUSY, "a QP still uses the completion queue")

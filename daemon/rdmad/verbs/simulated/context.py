@@ -9,10 +9,13 @@ from rdmad.verbs.profiles import Profile
 from rdmad.verbs.simulated.completions import CompletionChannel, CompletionQueue
 from rdmad.verbs.simulated.memory import KeyTable, MemoryWindow, Region
 from rdmad.verbs.simulated.queue_pair import QueuePair
+from rdmad.verbs.simulated.stalls import Stalls
 
 
 class Context(interface.Context):
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, stalls: Stalls | None = None) -> None:
+        self._stalls = stalls or Stalls()
+        self._stalls.hold_up("open")
         self.limits = profile.limits
         self._profile = profile
         self._keys = KeyTable(enforces_window_bounds=profile.enforces_window_bounds)
@@ -21,24 +24,30 @@ class Context(interface.Context):
         return 4096 if self._profile.link_layer == "infiniband" else 1024
 
     def register(self, memory: memoryview, access: Access) -> Region:
-        return Region(self._keys, memory, access)
+        self._stalls.hold_up("register")
+        with self._keys.lock:
+            return Region(self._keys, memory, access)
 
     def create_window(self) -> MemoryWindow:
         if not self.limits.windows:
             raise OSError(errno.EOPNOTSUPP, "the device has no memory windows")
-        return MemoryWindow(self._keys)
+        with self._keys.lock:
+            return MemoryWindow(self._keys)
 
     def create_channel(self) -> CompletionChannel:
-        return CompletionChannel()
+        return CompletionChannel(self._keys.lock)
 
     def create_cq(self, entries: int, channel: interface.CompletionChannel | None) -> CompletionQueue:
+        self._stalls.hold_up("create_cq")
         if entries > self.limits.max_cqe:
             raise OSError(errno.EINVAL, "the device has no completion queue of this size")
-        return CompletionQueue(entries, cast(CompletionChannel | None, channel))
+        return CompletionQueue(self._keys.lock, entries, cast(CompletionChannel | None, channel))
 
     def create_qp(self, cq: interface.CompletionQueue, caps: Caps) -> QueuePair:
+        self._stalls.hold_up("create_qp")
         granted = self._profile.granted(caps)
-        return QueuePair(self._keys, cast(CompletionQueue, cq), granted, min(granted.inline, self._profile.max_inline))
+        honoured_inline = min(granted.inline, self._profile.max_inline)
+        return QueuePair(self._keys, cast(CompletionQueue, cq), granted, honoured_inline, self._stalls)
 
     def close(self) -> None:
         self._keys.entries.clear()

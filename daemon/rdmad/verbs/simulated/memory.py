@@ -2,9 +2,11 @@
 
 import errno
 import itertools
+import threading
 
 from rdmad.verbs import interface
 from rdmad.verbs.interface import Access
+from rdmad.verbs.simulated.locking import locked
 
 _REGION_SPACING = 1 << 40
 
@@ -13,6 +15,7 @@ class KeyTable:
     """One protection domain. A key is an index and 8 bits that vary, as on an adapter."""
 
     def __init__(self, *, enforces_window_bounds: bool) -> None:
+        self.lock = threading.RLock()
         self.entries: dict[int, Region | MemoryWindow] = {}
         self.indexes = itertools.count(1)
         self._enforces_window_bounds = enforces_window_bounds
@@ -48,13 +51,14 @@ class Region(interface.Region):
         self.access = access
         self.windows: set[MemoryWindow] = set()
         self._memory = memory[:]
-        self._table = table
+        self.lock, self._table = table.lock, table
         table.entries[index] = self
 
     def part(self, address: int, length: int) -> memoryview | None:
         start = address - self.address
         return self._memory[start : start + length] if 0 <= start <= len(self._memory) - length else None
 
+    @locked
     def close(self) -> None:
         if self.windows:
             raise OSError(errno.EBUSY, "a window is bound to the region")
@@ -69,7 +73,7 @@ class MemoryWindow(interface.MemoryWindow):
         self.qp: object = None
         self.region: Region | None = None
         self._siblings: set[MemoryWindow] = set()
-        self._table = table
+        self.lock, self._table = table.lock, table
         table.entries[index] = self
 
     def bind(
@@ -90,6 +94,7 @@ class MemoryWindow(interface.MemoryWindow):
         self._siblings.discard(self)
         self.qp = self.region = None
 
+    @locked
     def close(self) -> None:
         self.unbind()
         self._table.entries.pop(self.rkey >> 8, None)

@@ -11,7 +11,9 @@ from rdmad.verbs import interface
 from rdmad.verbs.interface import RECEIVE_ID, Access, Block, Caps, PathAttributes, Piece, Span, Status
 from rdmad.verbs.simulated.cable import Cable, new_qp_number
 from rdmad.verbs.simulated.completions import CompletionQueue
+from rdmad.verbs.simulated.locking import locked
 from rdmad.verbs.simulated.memory import KeyTable, MemoryWindow, Region
+from rdmad.verbs.simulated.stalls import Stalls
 
 
 class Packet(IntEnum):
@@ -33,7 +35,9 @@ def _blocks(spans: Sequence[Span]) -> list[Block]:
 
 
 class QueuePair(interface.QueuePair):
-    def __init__(self, keys: KeyTable, cq: CompletionQueue, caps: Caps, honoured_inline: int) -> None:
+    def __init__(self, keys: KeyTable, cq: CompletionQueue, caps: Caps, honoured_inline: int, stalls: Stalls) -> None:
+        self.lock = keys.lock
+        self._stalls = stalls
         self.number = new_qp_number()
         self.caps = caps
         self.state: Literal["reset", "init", "ready", "error", "closed"] = "reset"
@@ -51,6 +55,7 @@ class QueuePair(interface.QueuePair):
         self._expected_psn: int | None = None
         cq.users += 1
 
+    @locked
     def prepare(self, port: int) -> None:
         if self.state != "reset" or not self._cq.channel:
             raise OSError(errno.EINVAL, "the QP is past RESET, or has no completion channel to drive it")
@@ -58,6 +63,11 @@ class QueuePair(interface.QueuePair):
         self.state = "init"
 
     def connect(self, path: PathAttributes) -> None:
+        self._stalls.hold_up("modify_qp")
+        self._connect(path)
+
+    @locked
+    def _connect(self, path: PathAttributes) -> None:
         if self.state != "init" or not self._cable:
             raise OSError(errno.EINVAL, "the QP is not in INIT")
         self._expected_psn = path.remote_psn
@@ -71,6 +81,7 @@ class QueuePair(interface.QueuePair):
     def build_send_ring(self, spans: Sequence[Span], length: int) -> None:
         self._send_ring, self._send_length = _blocks(spans), length
 
+    @locked
     def post_receives(self, first: int, count: int) -> None:
         if self.state in ("reset", "closed"):
             raise OSError(errno.EINVAL, "the QP takes no receives in this state")
@@ -96,6 +107,7 @@ class QueuePair(interface.QueuePair):
         self._halted |= status != Status.SUCCESS
         self._sends.append(Posted(wr_id, status))
 
+    @locked
     def post_sends(self, first: int, count: int, last_length: int, wr_id: int | None, inline: bool) -> None:
         if inline and last_length > self._honoured_inline:
             raise OSError(errno.EINVAL, "more inline data than the QP takes")
@@ -113,6 +125,7 @@ class QueuePair(interface.QueuePair):
         cable.flush()
         self._retire()
 
+    @locked
     def post_transfers(
         self, write: bool, pieces: Sequence[Piece], local: Block, remote_address: int, rkey: int, wr_id: int
     ) -> None:
@@ -132,6 +145,7 @@ class QueuePair(interface.QueuePair):
         cable.flush()
         self._retire()
 
+    @locked
     def post_bind(
         self,
         window: interface.MemoryWindow,
@@ -150,6 +164,7 @@ class QueuePair(interface.QueuePair):
         self._post_local(wr_id, Status.SUCCESS if bound else Status.MW_BIND_ERR)
         self._retire()
 
+    @locked
     def post_invalidate(self, window: interface.MemoryWindow, wr_id: int) -> None:
         self._claim_send_slots(1)
         valid = self._is_working() and window in self._windows
@@ -250,11 +265,17 @@ class QueuePair(interface.QueuePair):
         cast(Cable, self._cable).cut()
         self._retire()
 
+    @locked
     def fail(self) -> None:
         self.state = "error"
         self._retire()
 
     def close(self) -> None:
+        self._stalls.hold_up("destroy")
+        self._close()
+
+    @locked
+    def _close(self) -> None:
         if self._windows:
             raise OSError(errno.EBUSY, "a window is bound to the QP")
         if self.state != "closed":

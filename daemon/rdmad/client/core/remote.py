@@ -1,0 +1,110 @@
+"""The stream's records for remote memory, and the pieces that a read or write is made of."""
+
+import operator
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from rdmad.client.core.wire import Record, Violation
+from rdmad.protocol.errors import AccessError
+
+TOKEN_BYTES = 16
+MAX_WINDOWS = 65_536
+MAX_PIECES = 1 << 22
+MAX_REQUESTS_IN_FLIGHT = 8
+MAX_REQUEST_PIECES = 4096
+MAX_REQUEST_DATA_BYTES = 256 << 10
+
+# token, length, writable, epoch of the key (0 if there is none), address, rkey
+WINDOW = struct.Struct(f"<{TOKEN_BYTES}sQ?QQI")
+# token, number of pieces; then the pieces, and for a write their data. Results come in the order of the requests.
+REQUEST = struct.Struct(f"<{TOKEN_BYTES}sI")
+PIECE = struct.Struct("<QI")  # offset, length
+MAX_REQUEST_BYTES = REQUEST.size + MAX_REQUEST_PIECES * PIECE.size + MAX_REQUEST_DATA_BYTES
+
+# The first byte of a result. A read's data follows.
+DONE, NO_SUCH_WINDOW, OUT_OF_RANGE, READ_ONLY = b"\0", b"\1", b"\2", b"\3"
+
+LIMITS: dict[int, int] = {
+    Record.WINDOW: WINDOW.size,
+    Record.REVOKED: TOKEN_BYTES,
+    Record.READ: MAX_REQUEST_BYTES,
+    Record.WRITE: MAX_REQUEST_BYTES,
+    Record.RESULT: 1 + MAX_REQUEST_DATA_BYTES,
+}
+
+Piece = tuple[int, int, int]  # local offset, remote offset, length
+
+
+class Request(NamedTuple):
+    """The peer's read or write, as it came through the stream."""
+
+    write: bool
+    token: bytes
+    spans: list[tuple[int, int]]  # offset, length
+    size_bytes: int
+    data: memoryview
+
+    def serve(self, view: memoryview, *, writable: bool) -> bytes:
+        """Carries it out on a window's memory, and gives the result."""
+        if self.write and not writable:
+            return READ_ONLY
+        if any(offset + length > len(view) for offset, length in self.spans):
+            return OUT_OF_RANGE
+        if not self.write:
+            return b"".join([DONE, *(view[offset : offset + length] for offset, length in self.spans)])
+        start = 0
+        for offset, length in self.spans:
+            view[offset : offset + length] = self.data[start : start + length]
+            start += length
+        return DONE
+
+
+def pack_request(write: bool, token: bytes, view: memoryview, batch: list[Piece]) -> bytes:
+    spans = [PIECE.pack(remote, length) for _, remote, length in batch]
+    data = [view[local : local + length] for local, _, length in batch] if write else []
+    return b"".join([REQUEST.pack(token, len(batch)), *spans, *data])
+
+
+def unpack_request(write: bool, body: bytes) -> Request:
+    token, count = REQUEST.unpack_from(body) if len(body) >= REQUEST.size else (b"", 0)
+    data_from = REQUEST.size + count * PIECE.size
+    spans = list(PIECE.iter_unpack(body[REQUEST.size : data_from])) if data_from <= len(body) else []
+    size_bytes = sum(length for _, length in spans)
+    if len(body) != data_from + size_bytes * write or size_bytes > MAX_REQUEST_DATA_BYTES:
+        raise Violation("it sent a read or write whose lengths do not add up")
+    return Request(write, token, spans, size_bytes, memoryview(body)[data_from:])
+
+
+def checked_pieces(pieces: Iterable[Sequence[int]], local_bytes: int, remote_bytes: int) -> tuple[list[Piece], int]:
+    """With their bytes in all. Long ones are cut, so that a cancellation need not wait for long."""
+    checked = []
+    size_bytes, index = 0, operator.index
+    for local, remote, length in pieces.tolist() if hasattr(pieces, "tolist") else pieces:
+        local, remote, length = index(local), index(remote), index(length)
+        if length < 0 or not 0 <= local <= local_bytes - length:
+            raise ValueError(f"{length} bytes at offset {local} are outside the buffer of {local_bytes} bytes")
+        if not 0 <= remote <= remote_bytes - length:
+            raise AccessError(f"{length} bytes at offset {remote} are outside the window of {remote_bytes} bytes")
+        size_bytes += length
+        while length > MAX_REQUEST_DATA_BYTES:
+            checked.append((local, remote, MAX_REQUEST_DATA_BYTES))
+            local += MAX_REQUEST_DATA_BYTES
+            remote += MAX_REQUEST_DATA_BYTES
+            length -= MAX_REQUEST_DATA_BYTES
+        if length:
+            checked.append((local, remote, length))
+        if len(checked) > MAX_PIECES:
+            raise ValueError(f"one call moves at most {MAX_PIECES} pieces")
+    return checked, size_bytes
+
+
+def batches(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    """Each fits one request."""
+    start = size_bytes = 0
+    for at, (_, _, length) in enumerate(pieces):
+        if size_bytes + length > MAX_REQUEST_DATA_BYTES or at - start == MAX_REQUEST_PIECES:
+            yield pieces[start:at]
+            start, size_bytes = at, 0
+        size_bytes += length
+    yield pieces[start:]

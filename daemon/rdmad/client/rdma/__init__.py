@@ -1,0 +1,1 @@
+"""The devices that this process has open: queue pairs, registrations and completions."""

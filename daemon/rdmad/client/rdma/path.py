@@ -1,0 +1,192 @@
+"""One epoch's QP, from the event loop's side: it posts what the core has packed, and polls for what has completed."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+from rdmad.client.core import wire
+from rdmad.client.core.segments import Layout, Sends
+from rdmad.client.core.send_queue import SendQueue
+from rdmad.client.rdma.one_sided import FIRST_WINDOW_ID, OneSided
+from rdmad.client.rdma.poller import Poller
+from rdmad.client.rdma.queues import Queues
+from rdmad.client.waiting import Signal, is_being_cancelled, when_done
+from rdmad.policy.credits import credits_for
+from rdmad.protocol.connections import Grant
+from rdmad.protocol.reasons import Reason, Refusal
+from rdmad.runtime.forks import OfOneProcess
+from rdmad.runtime.wakeup import run_then_wake
+from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, PathAttributes, Status
+
+MAX_READS_IN_FLIGHT = 16
+# Remote memory cannot go on while a failed QP may still touch it, so after this long its connection is lost.
+DESTROY_SECONDS = 60
+NOT_DESTROYED = f"the device did not destroy a failed QP within {DESTROY_SECONDS} s"
+
+_STATUS_NAMES = {int(status): status.name for status in Status}
+
+
+def _ignore(*arguments: object) -> None:
+    pass
+
+
+class RdmaPath(OfOneProcess):
+    def __init__(self, poller: Poller, grant: Grant, queues: Queues) -> None:
+        super().__init__()
+        self.adapter = poller.adapter
+        self.grant = grant
+        self.queues = queues
+        self.port = grant.port or 1
+        self.failure: Refusal | None = None
+        self.was_connected = self.is_destroyed = False
+        self.can_read = False
+        self.on_failure: Callable[[Refusal], None] = _ignore
+        self.send_queue = SendQueue(queues.caps.send_wr - credits_for(queues.caps.send_wr))
+        self.one_sided = OneSided(self.adapter, queues, self.send_queue, self.fail)
+        self.building: Future[None] = self.adapter.setups.submit(queues.build)
+        self._poller = poller
+        self._on_completions: Callable[[list[int]], None] | None = None  # While it is connected.
+        self._psn = secrets.randbits(24)
+        self._destroyed = Signal()
+        poller.add(self)
+
+    def endpoint(self) -> wire.Endpoint:
+        grant = self.grant
+        return wire.Endpoint.model_validate(
+            {
+                "simulated": grant.simulated,
+                "gid": grant.gid,
+                "lid": grant.lid,
+                "mtu": grant.mtu,
+                "qp": self.queues.qp.number,
+                "psn": self._psn,
+                "reads": min(self.queues.max_reads, MAX_READS_IN_FLIGHT),
+                "recv_wr": self.queues.caps.recv_wr,
+                "block_size": grant.block_size,
+                "has_other_ports": grant.other_ports > 0,
+            }
+        )
+
+    def connect(
+        self, peer: wire.Endpoint, on_connected: Callable[[Layout], None], on_completions: Callable[[list[int]], None]
+    ) -> None:
+        """`on_completions` gets the lengths of the receives in each batch."""
+        grant, queues = self.grant, self.queues
+        if peer.simulated != grant.simulated or (peer.qp >> 24 and not peer.simulated):
+            self.fail(Refusal(Reason.PATH_FAILED, "one side's device is simulated, and the other's is real"))
+        if self.failure:
+            return
+        layout = Layout(
+            queues.sends.ring, queues.receives.ring, self.send_queue, min(grant.block_size, peer.block_size)
+        )
+        self._inline_bytes = min(queues.caps.inline, queues.qp.caps.inline)
+        self.can_read = min(peer.reads, queues.max_reads) > 0
+        attributes = PathAttributes(
+            gid_index=grant.gid_index or 0,
+            mtu=min(grant.mtu or peer.mtu, peer.mtu),
+            traffic_class=grant.traffic_class,
+            service_level=grant.service_level,
+            psn=self._psn,
+            reads=min(peer.reads, queues.max_reads, MAX_READS_IN_FLIGHT),
+            remote_qp=peer.qp,
+            remote_psn=peer.psn,
+            remote_lid=peer.lid,
+            remote_gid=wire.packed_gid(peer.gid),
+        )
+        self.was_connected = True
+        connecting = self.adapter.setups.submit(partial(queues.connect, attributes, layout.segment_bytes))
+
+        def go_on() -> None:
+            if error := connecting.exception():
+                self.fail(Refusal(Reason.PATH_FAILED, f"connecting the QP failed: {error}"))
+            if not self.failure and not self.is_inherited:
+                self._on_completions = on_completions
+                self._poller.watch(self, queues.cq)
+                on_connected(layout)
+                self.poll()
+
+        when_done(connecting, go_on)
+
+    def post_sends(self, sends: Sends) -> None:
+        try:
+            if not self.failure:
+                self.queues.qp.post_sends(*sends, sends[2] <= self._inline_bytes)
+        except OSError as error:
+            self.fail(Refusal(Reason.PATH_FAILED, f"posting a send failed: {error.strerror}"))
+
+    def post_receives(self, first: int, count: int) -> None:
+        try:
+            if not self.failure:
+                self.queues.qp.post_receives(first, count)
+        except OSError as error:
+            self.fail(Refusal(Reason.PATH_FAILED, f"posting a receive failed: {error.strerror}"))
+
+    def poll(self) -> bool:
+        """Takes one batch of completions. True if there may be more, which the loop's next turn will take."""
+        if not (on_completions := self._on_completions):
+            return False
+        try:
+            self.queues.cq.arm()  # Before the poll, so that no completion can slip in between the two.
+            completions = self.queues.cq.poll()
+        except OSError as error:
+            self.fail(Refusal(Reason.PATH_FAILED, f"the queues failed: {error.strerror}"))
+            return False
+        lengths = []
+        failed_with = 0
+        for wr_id, status, length in completions:
+            if status:
+                failed_with = status
+                break
+            if wr_id == RECEIVE_ID:
+                lengths.append(length)
+            elif wr_id < FIRST_WINDOW_ID:
+                self.send_queue.retire(wr_id)
+            else:
+                self.one_sided.on_window_completion(wr_id)
+        if self.one_sided.has_transfers:
+            self.one_sided.on_retired()
+        if completions and not self.failure:
+            on_completions(lengths)
+        if failed_with:
+            name = _STATUS_NAMES.get(failed_with, failed_with)
+            self.fail(Refusal(Reason.PATH_FAILED, f"a work request failed with {name}"))
+        if len(completions) < POLL_BATCH:
+            return False
+        asyncio.get_running_loop().call_soon(run_then_wake, self._poll_again)
+        return True
+
+    def _poll_again(self) -> None:
+        if not self.is_inherited:
+            self.poll()
+
+    def drain(self) -> None:
+        """Takes all that has arrived now."""
+        self._poller.drain()
+        for _ in range(1 + (self.queues.caps.send_wr + self.queues.caps.recv_wr) // POLL_BATCH):
+            if not self.poll():
+                return
+
+    def fail(self, why: Refusal) -> None:
+        """Stops using the QP at once, and has it destroyed."""
+        if self.failure or self.is_inherited:
+            return
+        self.failure, self._on_completions = why, None
+        self._poller.remove(self)
+        self.one_sided.stop()
+        self.building.cancel()
+        when_done(self.adapter.setups.submit(self.queues.destroy), self._on_destroyed)
+        on_failure, self.on_failure = self.on_failure, _ignore
+        on_failure(why)
+
+    def _on_destroyed(self) -> None:
+        self.is_destroyed = True
+        self.one_sided.flush()
+        self._destroyed.notify()
+
+    async def destroyed(self, seconds: float | None = None, *, patiently: bool = False) -> bool:
+        """Waits until the device has let go. Patiently, or in a task that is being cancelled: unless it is stuck."""
+        if patiently or is_being_cancelled():
+            return await self._destroyed.patiently(lambda: self.is_destroyed, self.adapter.setups.is_stuck)
+        return await self._destroyed.until(lambda: self.is_destroyed, seconds)

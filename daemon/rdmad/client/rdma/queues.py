@@ -1,0 +1,107 @@
+"""A grant made real: a QP, its CQ, and its rings of registered blocks. All of this runs on the adapter's thread."""
+
+import errno
+
+from rdmad.client.core.segments import Ring
+from rdmad.client.rdma.adapter import MappedSlab, close_quietly
+from rdmad.client.rdma.memory import map_for_rings
+from rdmad.client.rdma.poller import Poller
+from rdmad.protocol.connections import Grant, Request
+from rdmad.verbs.interface import Access, Caps, CompletionQueue, MemoryWindow, PathAttributes, QueuePair, Region, Span
+
+
+class SetupFailed(OSError):
+    """`strerror` names the call that failed."""
+
+
+class _Blocks:
+    """One ring, as the core and as the device know it."""
+
+    def __init__(self, depth: int) -> None:
+        self.ring = Ring([], [])
+        self.spans: list[Span] = []
+        self._missing = depth
+
+    def take(self, memory: memoryview, region: Region, offsets: range) -> range:
+        """Gives the blocks that it does not need."""
+        if taken := offsets[: self._missing]:
+            self._missing -= len(taken)
+            self.ring.memories.extend([memory] * len(taken))
+            self.ring.offsets.extend(taken)
+            self.spans.append(
+                (range(region.address + taken.start, region.address + taken.stop, taken.step), region.lkey)
+            )
+        return offsets[len(taken) :]
+
+
+class Queues:
+    cq: CompletionQueue
+    qp: QueuePair
+
+    def __init__(self, poller: Poller, grant: Grant, request: Request, slabs: dict[str, MappedSlab]) -> None:
+        self.caps = Caps(grant.send_wr or 0, grant.recv_wr or 0, grant.inline or 0, request.send_sge, request.recv_sge)
+        self.windows: set[MemoryWindow] = set()
+        self.sends, self.receives = _Blocks(self.caps.send_wr), _Blocks(self.caps.recv_wr)
+        self._poller = poller
+        self._grant = grant
+        self._slabs = slabs
+        self._own_region: Region | None = None
+        self._made: list[CompletionQueue | QueuePair] = []
+        for slab in slabs.values():
+            slab.users.add(self)
+
+    def _lay_out_blocks(self) -> None:
+        adapter, size = self._poller.adapter, self._grant.block_size
+        count = self.caps.send_wr + self.caps.recv_wr
+        if self._grant.pooled:
+            slabs = [(self._slabs[extent.slab], extent) for extent in self._grant.extents]
+            spans = [(slab.memory, adapter.region_of(slab), extent.offset, extent.blocks) for slab, extent in slabs]
+        else:
+            memory = map_for_rings(count * size)
+            self._own_region = adapter.register(memory, Access.LOCAL_WRITE)
+            spans = [(memory, self._own_region, 0, count)]
+        for memory, region, start, length in spans:
+            self.receives.take(
+                memory, region, self.sends.take(memory, region, range(start, start + length * size, size))
+            )
+
+    def build(self) -> None:
+        send_wr, recv_wr = self.caps.send_wr, self.caps.recv_wr
+        stage = "open"
+        try:
+            context, channel = self._poller.adapter.context(), self._poller.channel()
+            stage = "register"
+            self._lay_out_blocks()
+            stage = "create_cq"
+            if send_wr + recv_wr > context.limits.max_cqe:
+                raise OSError(errno.E2BIG, "one CQ cannot serve queues this deep")
+            self.cq = context.create_cq(send_wr + recv_wr, channel)
+            self._made.append(self.cq)
+            stage = "create_qp"
+            self.qp = context.create_qp(self.cq, self.caps)
+            self._made.append(self.qp)
+            stage = "modify_qp"
+            self.qp.prepare(self._grant.port or 1)
+            stage = "post_recv"
+            self.qp.build_receive_ring(self.receives.spans, self._grant.block_size)
+            self.qp.post_receives(0, recv_wr)
+            self.max_reads = context.limits.max_reads
+        except OSError as error:
+            raise SetupFailed(error.errno or errno.EIO, stage) from error
+        except MemoryError as error:
+            raise SetupFailed(errno.ENOMEM, stage) from error
+
+    def connect(self, attributes: PathAttributes, segment_bytes: int) -> None:
+        self.qp.connect(attributes)
+        self.qp.build_send_ring(self.sends.spans, segment_bytes)
+
+    def destroy(self) -> None:
+        """In the order that the kernel demands: windows, the QP, its CQ, and then the memory."""
+        close_quietly(*self.windows, *reversed(self._made))
+        self.windows.clear()
+        self._made.clear()
+        self._poller.adapter.deregister(self._own_region)
+        self.sends = self.receives = _Blocks(0)
+        for slab in self._slabs.values():
+            slab.let_go(self)
+        self._slabs = {}

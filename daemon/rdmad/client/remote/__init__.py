@@ -1,1 +1,0 @@
-"""Remote memory: windows on our buffers, and reads and writes of the peer's."""

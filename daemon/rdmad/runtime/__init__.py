@@ -1,0 +1,1 @@
+"""What the daemon and the library both need of the event loop and the process."""
