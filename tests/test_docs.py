@@ -38,8 +38,8 @@ def pages_with(language):
     return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
 
 
-def run(*command):
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=PATIENCE_SECONDS)
+def run(*command, seconds=PATIENCE_SECONDS):
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=seconds)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     return done.stdout
 
@@ -64,6 +64,21 @@ def test_the_example_moves_an_array(start_daemon, transport):
     output = run(sys.executable, "examples/move_array.py")
     assert f"Read 1048576 bytes over {transport}." in output
     assert "The arrays match." in output
+
+
+@pytest.mark.timeout(300)
+def test_the_example_streams_checkpoints_through_a_port_failure():
+    lines = run(sys.executable, "examples/stream_checkpoints.py", seconds=240).splitlines()
+    transports = ["rdma", "tcp", "rdma"]
+    # Each arrives during the computing that follows it, with no call into the library.
+    assert [line.partition(" The store")[0] for line in lines] == [
+        *(
+            line
+            for step, transport in enumerate(transports, 1)
+            for line in (f"Sending checkpoint {step} over {transport}.", f"Checkpoint {step} arrived whole.")
+        ),
+        "Sent 48 MiB through 1 failover.",
+    ]
 
 
 @pytest.mark.parametrize("transport", ["rdma", "tcp"])

@@ -217,3 +217,12 @@ async def test_a_peer_that_names_no_frame_size_gets_the_usual_one(monkeypatch):
     monkeypatch.setitem(frames._LIMITS_AFTER_HELLO, wire.Frame.SEGMENT, wire.SEGMENT.size + (256 << 10))
     async with pair() as ends:
         await exchange(*ends, bytes(3 << 20))
+
+
+async def test_a_fault_can_be_awaited_until_the_library_has_acted_on_it():
+    async with rdmad.testing.simulated_daemon(device("a") + device("b")) as daemon, pair() as ends:
+        for name, kind, devices in (("a", "port_down", {"b"}), ("b", "remove", {None}), ("a", "port_up", {"a"})):
+            await daemon.afault(name, kind)
+            assert {end.grant.device for end in ends} == devices
+        with pytest.raises(rdmad.Error, match="afault"):
+            daemon.fault("a", "port_down", wait=True)

@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
+from tests.support.blocking import OnSync
 from tests.support.connection_suite import ConnectionSuite
 from tests.support.daemon import Daemon, device
-from tests.support.pairs import pair
 from tests.support.remote_memory_suite import RemoteMemorySuite
 
 
@@ -23,7 +23,7 @@ class OnSimulatedDevice(ConnectionSuite, RemoteMemorySuite):
 
         @contextlib.asynccontextmanager
         async def connect(**options):
-            async with pair(device=self.device, **options) as ends:
+            async with self.pair(device=self.device, **options) as ends:
                 assert [end.transport for end in ends] == ["rdma" if self.one_sided else "tcp"] * 2
                 yield ends
 
@@ -47,3 +47,15 @@ class TestWithoutWindows(OnSimulatedDevice):
 class TestOnTcp(OnSimulatedDevice):
     device = "absent"
     one_sided = False
+
+
+class TestSyncWithWindows(OnSync, TestWithWindows):
+    pass
+
+
+class TestSyncWithoutWindows(OnSync, TestWithoutWindows):
+    pass
+
+
+class TestSyncOnTcp(OnSync, TestOnTcp):
+    pass

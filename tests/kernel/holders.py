@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import multiprocessing
 import traceback
+from pathlib import Path
 
 import rdmad
 from tests.support.daemon import PATIENCE_SECONDS
@@ -82,3 +83,12 @@ async def echoed(connection):
     await connection.send(message)
     assert await connection.recv() == message
     return connection.grant.model_dump()
+
+
+def device_files(pid):
+    """The device files that a process has open or mapped."""
+    names = Path(f"/proc/{pid}/maps").read_text().split()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            names.append(str(descriptor.readlink()))
+    return [name for name in names if "infiniband/uverbs" in name]

@@ -1,22 +1,12 @@
 """A device that is removed or renamed under the daemon."""
 
 import asyncio
-import contextlib
 import signal
-from pathlib import Path
 
 from tests.kernel import links
+from tests.kernel.holders import device_files
 from tests.support.daemon import Daemon, eventually
 from tests.support.pairs import exchange, pair, path_of, until
-
-
-def device_files(pid):
-    """The device files that a process has open or mapped."""
-    names = Path(f"/proc/{pid}/maps").read_text().split()
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            names.append(str(descriptor.readlink()))
-    return [name for name in names if "infiniband/uverbs" in name]
 
 
 async def test_the_daemon_holds_no_handle_on_a_device_in_use(daemon, device, address):

@@ -134,6 +134,27 @@ def test_memlock_is_named_when_memory_outside_the_books_has_used_it_up(daemon, d
     assert granted["transport"] == "rdma", granted["detail"]
 
 
+def test_a_buffer_past_the_memlock_limit_is_refused_at_once_or_told_of(daemon, device, connect, become_ordinary):
+    index = daemon.get(f"/v1/devices/{device}")["index"]
+
+    async def holder():
+        become_ordinary(8 << 20)
+        large, fitting = mmap.mmap(-1, 256 << 20), mmap.mmap(-1, 4 << 20)
+        with pytest.raises(rdmad.Refused) as by_the_books:
+            await rdmad.register(large, device=device)
+        async with await connect() as connection, connection.expose(large) as window:
+            with contextlib.closing(ibverbs.Context(index)) as context:
+                outside_the_books = context.register(memoryview(fitting), Access.LOCAL_WRITE)
+                with pytest.raises(rdmad.Refused) as by_the_kernel:
+                    await connection.expose(fitting, require_one_sided=True)
+                outside_the_books.close()
+            yield by_the_books.value.reason, window.one_sided, by_the_kernel.value.reason
+
+    with Forked(holder) as child:
+        assert next(child) == ("memlock", False, "memlock")
+        assert daemon.get(f"/v1/holders/pid:{child.pid}")["pins_refused"] == 3
+
+
 def test_killing_a_holder_empties_its_books(daemon, connect):
     async def holder():
         connections = [await connect() for _ in range(3)]

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
+from tests.support.blocking import OnSync
 from tests.support.connection_suite import ConnectionSuite
-from tests.support.pairs import pair
 from tests.support.remote_memory_suite import RemoteMemorySuite
 
 
@@ -14,9 +14,13 @@ class TestOnRealDevice(ConnectionSuite, RemoteMemorySuite):
     def connect(self, daemon, device, address):
         @contextlib.asynccontextmanager
         async def connect(**options):
-            async with pair(address, device=device, **options) as ends:
+            async with self.pair(address, device=device, **options) as ends:
                 for grant in (end.grant for end in ends):
                     assert (grant.transport, grant.device, grant.simulated) == ("rdma", device, False), grant.detail
                 yield ends
 
         return connect
+
+
+class TestSyncOnRealDevice(OnSync, TestOnRealDevice):
+    pass

@@ -1,7 +1,9 @@
 """A released library and today's, against each other and against each other's daemon."""
 
+import asyncio
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.daemon import device, environment, eventually
+from tests.support.pairs import pair
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -135,3 +138,55 @@ def test_connections_outlive_an_upgrade_of_the_daemon(start_daemon, released, jo
     assert [each["id"] for each in daemon.get("/v1/connections")["items"]] == [each["id"] for each in before]
     all_do(ends, "close")
     eventually(daemon.is_empty)
+
+
+@pytest.mark.parametrize("served_by", ["sim0", "absent"])
+def test_flush_gets_its_answer_from_an_old_peer(start_daemon, released, join, served_by):
+    new, old = join(*mixed("acceptor", released, start_daemon(device())), device=served_by)
+    new.ask("send", 3)
+    new.ask("call", "flush")
+    new.ask("call", "abort")
+    old.ask("receive", 3)
+
+
+@pytest.mark.parametrize("served_by", ["sim0", "absent"])
+def test_an_old_peer_that_closes_still_gets_all_that_was_sent_to_it(start_daemon, released, join, served_by):
+    new, old = join(*mixed("acceptor", released, start_daemon(device())), device=served_by)
+    old.process.send_signal(signal.SIGSTOP)
+    new.ask("send", 12)
+    old.tell("close")
+    old.process.send_signal(signal.SIGCONT)
+    old.answer()
+    new.ask("close")
+    assert old.ask("receive_rest") == 12
+
+
+@pytest.mark.parametrize("stage", ["create_qp", "modify_qp"])
+@pytest.mark.parametrize("old_role", ["connector", "acceptor"])
+def test_an_old_peer_gets_tcp_while_our_device_hangs_and_rdma_afterwards(start_daemon, released, join, old_role, stage):
+    daemon = start_daemon(device())
+    daemon.fault("sim0", "hang", stage=stage)  # The old library knows nothing of this fault.
+    ends = join(*mixed(old_role, released, daemon), timeout=6)
+    assert [each["transport"] for each in all_do(ends, "grant")] == ["tcp"] * 2
+    assert all_do(ends, "trade", 6) == [6] * 2
+    daemon.fault("sim0", "restore")
+    wait_until_on("rdma", ends)
+    assert all_do(ends, "trade", 6) == [12] * 2
+
+
+def test_an_old_daemon_hears_of_what_was_closed_while_it_was_away_and_frees_nothing_else(start_daemon, released):
+    daemon = start_daemon(device(), code=released)
+
+    async def close_while_it_is_away():
+        async with pair():
+            daemon.kill()
+
+    async def connect_again():
+        async with pair():
+            pass
+
+    others = daemon.varlink().call("Open")
+    asyncio.run(close_while_it_is_away())
+    daemon.start()
+    asyncio.run(connect_again())
+    assert daemon.get("/v1/connections")["items"] == [others]

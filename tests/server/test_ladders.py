@@ -1,5 +1,7 @@
 """Sizing, as REST shows it."""
 
+import os
+
 import pytest
 
 from tests.support.daemon import Daemon, device, rungs
@@ -144,3 +146,24 @@ def test_fragmented_memory_costs_only_unpooled_rings(daemon):
     assert [rungs(daemon.open(**request)) for _ in range(20)] == [[(256, 1024, None)]] * 20
     assert rungs(daemon.open(pooled=False, block_size=64, **request)) == [(256, 1024, "no_memory"), (128, 512, None)]
     assert daemon.open(pooled=False, **request)["reason"] == "no_memory"
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        device(memlock="3MiB"),
+        'pool.limit = "3MiB"\n' + device(),
+        f'[[quota]]\nuser = {os.getuid()}\nbytes = "3MiB"\n' + device(),
+    ],
+    ids=["memlock", "pool", "quota"],
+)
+def test_explain_knows_that_a_spare_slab_would_be_freed_and_frees_none(start_daemon, limit):
+    daemon = start_daemon(limit)
+    socket = daemon.varlink()
+    first = socket.call("Open", block_size=64)
+    socket.call("FetchSlab", id=first["extents"][0]["slab"])
+    socket.call("Close", id=first["id"])
+    before = daemon.get("/v1/pool")
+    explained = socket.call("Explain")
+    assert before["slabs"] == daemon.get("/v1/pool")["slabs"] == 1
+    assert rungs(explained) == rungs(socket.call("Open")) == [(64, 192, None)]

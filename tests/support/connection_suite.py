@@ -8,7 +8,7 @@ import pytest
 
 import rdmad
 from rdmad.client.core.stream import CREDIT_BYTES
-from tests.support.pairs import exchange
+from tests.support.pairs import exchange, pair
 
 
 async def fill(connection, size_bytes=64 << 10):
@@ -21,6 +21,8 @@ async def fill(connection, size_bytes=64 << 10):
 
 
 class ConnectionSuite:
+    pair = staticmethod(pair)
+
     async def test_messages_of_every_length_arrive_whole_and_in_order(self, connect):
         rng = random.Random(1)
         sizes = [0, 1, 26, 27, 28, 4058, 4059, 4060, 4096, 8123, 0, 65_536, 262_144, CREDIT_BYTES + 1, 3]
@@ -60,6 +62,35 @@ class ConnectionSuite:
             assert await far.recv() == expected
             with pytest.raises(TypeError, match="bytes-like"):
                 await near.send("text")
+
+    async def test_a_list_of_buffers_is_one_message(self, connect):
+        async with connect(acceptor={"max_message_bytes": 100}) as (near, far):
+            for parts in ([], [b"head", array.array("B", [1, 2]), bytearray(3)], (b"a", b"b")):
+                await near.send(parts)
+                assert await far.recv() == b"".join(parts)
+            with pytest.raises(rdmad.MessageTooLarge, match="101 bytes"):
+                await near.send([bytes(50), bytes(51)])
+            with pytest.raises(TypeError, match="not str"):
+                await near.send([b"first", "text"])
+            await exchange(near, far)
+
+    async def test_after_flush_the_peers_library_has_everything_and_an_abort_takes_none_of_it(self, connect):
+        async with connect() as (near, far):
+            await near.flush()
+            for size in (5, 700_000):
+                await near.send(bytes(size))
+            await near.flush()
+            sent, received = near.stats(), far.stats()
+            assert (sent.messages_sent, sent.bytes_sent, sent.unacknowledged_bytes) == (2, 700_005, 0)
+            assert (received.messages_received, received.bytes_received, received.unread_messages) == (2, 700_005, 2)
+            assert not near.closed
+            await near.abort()
+            assert near.closed
+            assert [len(await far.recv()) for _ in range(2)] == [5, 700_000]
+            for end, words in ((far, "peer"), (near, "aborted")):
+                with pytest.raises(rdmad.ConnectionLost, match=words):
+                    await end.recv()
+            assert far.closed
 
     async def test_recv_into_keeps_a_message_that_does_not_fit(self, connect):
         async with connect() as (near, far):
@@ -113,8 +144,9 @@ class ConnectionSuite:
 
     async def test_both_sides_may_close_at_once(self, connect):
         async with connect() as (near, far):
-            await near.send(bytes(300_000))
-            await far.send(bytes(300_000))
+            await near.send(bytes(1 << 20))
+            await far.send(bytes(1 << 20))
             await asyncio.gather(near.close(), far.close())
+            assert [[len(message) async for message in end] for end in (near, far)] == [[1 << 20]] * 2
             with pytest.raises(rdmad.ConnectionLost, match="closed"):
                 await near.send(b"")

@@ -19,6 +19,7 @@ async def shared(window, owner, caller):
 
 class RemoteMemorySuite:
     one_sided = True
+    register = staticmethod(rdmad.register)
 
     @pytest.fixture
     def served(self, monkeypatch):
@@ -43,6 +44,10 @@ class RemoteMemorySuite:
             await near.send(b"written")
             await far.recv()
             assert buffer == original[:100] + b"x" * 300_000 + original[300_100:]
+            assert window.one_sided == self.one_sided
+            stats, moved_bytes = near.stats(), 600_000 + 10 + 32 + 300_000
+            assert (stats.one_sided_bytes, stats.streamed_bytes)[:: 1 if self.one_sided else -1] == (moved_bytes, 0)
+            assert far.stats().served_bytes == stats.streamed_bytes
         assert bool(served) != self.one_sided
 
     async def test_bytes_maps_and_empty_buffers_can_be_exposed(self, connect, served, tmp_path):
@@ -104,7 +109,7 @@ class RemoteMemorySuite:
     async def test_the_owner_refuses_what_a_lying_library_lets_through(self, connect, lie):
         """The other operations in flight are done again after the device has failed the QP."""
         buffer, other = bytearray(8192), bytearray(400_000)
-        async with connect() as (near, far), await rdmad.register(buffer), far.expose(other, writable=True) as honest:
+        async with connect() as (near, far), await self.register(buffer), far.expose(other, writable=True) as honest:
             window = await far.expose(memoryview(buffer)[:4096], writable=lie != "writable")
             token = await shared(window, far, near)
             known, path = inner(near)._transfers._windows[token], path_of(near)

@@ -43,5 +43,5 @@ class Acceptor(Negotiation):
             self._noted.add(Event.NOTHING_TO_TRADE)
 
     def on_chance(self) -> None:
-        if self.state is not State.UP:
+        if self.epoch and self.state is not State.UP:
             self._say(wire.Nudge())

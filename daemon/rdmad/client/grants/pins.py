@@ -1,6 +1,7 @@
 """Registrations of a program's own memory, each entered in the daemon's books first."""
 
 import asyncio
+import contextlib
 import errno
 import secrets
 
@@ -74,9 +75,13 @@ class Pinned:
             return
         pinning = self.adapter.pinning
         deregistering = pinning.submit(self._deregister)
-        # With no session the id stays, and whoever closes the device gives it back.
         session = sessions.get((asyncio.get_running_loop(), self._paths))
         unpinning = session.bookkeeping.unpin([self._id], deregistering) if session else None
+        if not session:
+            # With no session on any loop, the device is closed, and that gave the id back.
+            for other in [each for each in sessions.copy().values() if each.paths == self._paths][:1]:
+                with contextlib.suppress(RuntimeError):  # Its loop has closed.
+                    other.loop.call_soon_threadsafe(other.bookkeeping.unpin, [self._id], deregistering)
         must_wait = self.region and Access.REMOTE_READ in self.access and not is_being_cancelled()
         if await finished(deregistering, None if must_wait else pinning.is_stuck) and session and unpinning:
             await finished(unpinning, session.calls.is_silent)
