@@ -23,7 +23,9 @@ dist: $(INSTALLED)
 
 test: test-host test-kernel
 
+# The tests start hundreds of programs, and each would compile the package anew where Python may write no bytecode.
 test-host: $(INSTALLED)
+	@$(BIN)/python -m compileall -q daemon tests
 	$(BIN)/pytest --numprocesses 3
 
 test-kernel: $(INSTALLED)

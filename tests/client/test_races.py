@@ -13,6 +13,7 @@ import pytest
 import uvloop
 
 import rdmad
+import rdmad.sync
 from rdmad.client.core import connector, wire
 from rdmad.client.core.handshake import Handshake
 from rdmad.client.core.stream import CREDIT_BYTES
@@ -220,6 +221,22 @@ def test_a_loop_that_ends_as_a_connection_starts_does_not_hang(caplog, steps):
     asyncio.run(end())
     gc.collect()
     assert not [record for record in caplog.records if record.name == "asyncio"]
+
+
+def test_a_loop_that_ends_while_a_qp_is_being_destroyed_frees_its_grant(start_daemon):
+    daemon = start_daemon(device())
+    daemon.fault("sim0", "slow", stage="destroy", seconds=0.1)
+
+    async def end_while_closing():
+        async with await rdmad.listen("127.0.0.1", 0) as listener:
+            for connection in (await rdmad.connect("127.0.0.1", listener.port), await listener.accept()):
+                connection.abort()
+        await asyncio.sleep(0.05)
+
+    # Another loop keeps the client alive, so its end cannot be what frees them.
+    with rdmad.sync.register(bytearray(1), device="sim0"):
+        asyncio.run(end_while_closing())
+        assert not daemon.get("/v1/connections")["items"]
 
 
 def test_a_loop_that_ends_at_any_step_leaves_nothing_behind(start_daemon):

@@ -235,6 +235,13 @@ class GrantKeeper:
 
     async def close(self) -> None:
         self.give_up()
+        try:
+            await self._give_back()
+        except asyncio.CancelledError:
+            await self._give_back()  # The loop is ending, and will not cancel this task again.
+            raise
+
+    async def _give_back(self) -> None:
         if self.path and not await self.path.destroyed():
             return  # Its blocks stay taken until the client ends.
         self.path = None
