@@ -5,8 +5,11 @@ computes. A `timeout` is in seconds. When it runs out, the call is cancelled and
 """
 
 import asyncio
-import atexit
+import functools
+import multiprocessing.util
 import os
+import sys
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -72,8 +75,8 @@ class _Blocking:
         return background.run(job, timeout, undo)
 
     def _end(self, job: Callable[[], Awaitable[object]]) -> None:
-        """A forked child that unwinds its parent's `with` blocks closes nothing."""
-        if not self._process.is_inherited:
+        """A forked child that unwinds its parent's `with` blocks closes nothing, nor does a finalizer at exit."""
+        if not self._process.is_inherited and not sys.is_finalizing():
             background.run(job)
 
     def close(self) -> None:
@@ -158,7 +161,8 @@ class Connection(_Source[bytes]):
         super().__init__(opened.recv, opened.close)
         self._connection = opened
         _open_connections.add(opened)
-        opened._when_over(partial(_open_connections.discard, opened))
+        opened._when_over(partial(_on_end, opened, weakref.ref(self)))
+        _flush_at_exit_of(os.getpid())
 
     @property
     def peer(self) -> tuple[str, int]:
@@ -371,7 +375,17 @@ async def _flush_all() -> None:
         log.warning("the program is ending, and %d bytes of its messages may not have arrived", left_bytes)
 
 
-@atexit.register
-def _at_exit() -> None:
-    if _open_connections:
-        background.run(_flush_all)
+@functools.cache
+def _flush_at_exit_of(pid: int) -> None:
+    """Not by atexit, which the workers of multiprocessing skip."""
+    multiprocessing.util.Finalize(
+        None, lambda: background.run(_flush_all) if _open_connections else None, exitpriority=0
+    )
+
+
+def _on_end(ended: connection.Connection, face: weakref.ref[Connection]) -> None:
+    _open_connections.discard(ended)
+    if in_use := face():
+        weakref.finalize(in_use, ended._warn_of_untold_loss)
+    else:
+        ended._warn_of_untold_loss()

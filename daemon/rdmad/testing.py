@@ -7,6 +7,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from urllib.parse import quote
 from rdmad.client import background
 from rdmad.client.grants.session import Session, sessions
 from rdmad.protocol.errors import Error
+from rdmad.runtime.forks import OfOneProcess
 
 __all__ = ["SimulatedDaemon", "simulated_daemon"]
 
@@ -38,7 +40,8 @@ class SimulatedDaemon:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rdmad-")))
+            folder = Path(tempfile.mkdtemp(prefix="rdmad-"))  # A forked child's exit would remove a TemporaryDirectory.
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self.socket = str(folder / "rdmad.sock")
             config, log = folder / "rdmad.toml", folder / "log"
             config.write_text(self._config, encoding="utf-8")
@@ -57,11 +60,12 @@ class SimulatedDaemon:
             self.url = ready[1]
             stack.callback(_set_socket, os.environ.get("RDMAD_SOCKET"))
             _set_socket(self.socket)
-            self._stack = stack.pop_all()
+            self._stack, self._owner = stack.pop_all(), OfOneProcess()
         return self
 
     def __exit__(self, *details: object) -> None:
-        self._stack.close()
+        if not self._owner.is_inherited:
+            self._stack.close()
 
     async def __aenter__(self) -> Self:
         return await asyncio.to_thread(self.__enter__)

@@ -1,6 +1,7 @@
 """What only `rdmad.sync` has. test_transports.py runs the shared suites on it."""
 
 import contextlib
+import gc
 import inspect
 import mmap
 import signal
@@ -11,7 +12,7 @@ import numpy
 import pytest
 
 import rdmad.sync
-from tests.support.daemon import device
+from tests.support.daemon import device, eventually
 from tests.support.mads import mad
 from tests.support.programs import output_of, running, said_by, sink
 
@@ -98,6 +99,16 @@ def test_a_buffer_is_the_callers_own_again_after_each_call(daemon):
                 far.recv()
 
 
+def test_also_after_a_timeout(daemon):
+    gc.disable()
+    try:
+        with pair() as (_, far), mmap.mmap(-1, 4096) as buffer, contextlib.suppress(TimeoutError):
+            far.recv_into(buffer, timeout=0.01)
+    finally:
+        gc.enable()
+    assert buffer.closed
+
+
 def test_the_programs_code_and_warnings_stay_on_its_own_thread(daemon):
     def pieces():
         assert threading.current_thread() is threading.main_thread()
@@ -147,6 +158,33 @@ def test_ctrl_c_ends_a_call_and_then_the_program(daemon):
             assert program.stdout.read().strip().endswith("KeyboardInterrupt")
 
 
+_IS_INTERRUPTED_ALL_THE_TIME = """
+import random, rdmad.sync
+with rdmad.sync.listen("127.0.0.1", 0) as listener:
+    with rdmad.sync.connect("127.0.0.1", listener.port) as near, listener.accept() as far:
+        for number in range(3000):
+            near.send(b"%d" % number)
+        near.flush()
+        def interrupt(number, frame):
+            if "/rdmad/" in frame.f_code.co_filename:
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        pauses, got, interrupts = random.Random(1), [], 0
+        while got[-1:] != [2999]:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, pauses.uniform(1e-6, 5e-4))
+                got.append(int(far.recv(5)))
+            except KeyboardInterrupt:
+                interrupts += 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
+print(got == list(range(3000)), interrupts > 0)
+"""
+
+
+def test_ctrl_c_at_any_moment_loses_no_message(daemon):
+    assert output_of(_IS_INTERRUPTED_ALL_THE_TIME) == ["True True"]
+
+
 _ENDS_WITHOUT_CLOSING = """
 import rdmad.sync
 def main():
@@ -168,6 +206,70 @@ def test_at_exit_what_was_sent_still_arrives(daemon):
             assert len(connection.recv()) == 32 << 20
             with pytest.raises(rdmad.ConnectionLost):
                 connection.recv()
+
+
+_ENDS_IN_A_WORKER = """
+import multiprocessing, rdmad.sync
+def work():
+    rdmad.sync.connect("127.0.0.1", int(sys.argv[1])).send(bytes(32 << 20))
+multiprocessing.get_context("fork").Process(target=work).start()
+"""
+
+_ENDS_IN_A_GENERATOR = """
+import rdmad.sync
+def loader():
+    with rdmad.sync.connect("127.0.0.1", int(sys.argv[1])) as connection:
+        yield connection.send(bytes(32 << 20))
+next(suspended := loader())
+"""
+
+
+@pytest.mark.parametrize("program", [_ENDS_IN_A_WORKER, _ENDS_IN_A_GENERATOR], ids=["worker", "generator"])
+def test_also_from_a_worker_or_a_suspended_generator(daemon, program):
+    with rdmad.sync.listen("127.0.0.1", 0) as listener:
+        assert output_of(program, listener.port) == []
+        with listener.accept(30) as connection:
+            assert len(connection.recv()) == 32 << 20
+
+
+def test_a_loss_that_no_call_has_told_of_is_logged(daemon, caplog):
+    with sink() as (peer, port):
+        connection = rdmad.sync.connect("127.0.0.1", port)
+        peer.send_signal(signal.SIGSTOP)
+        connection.send(bytes(32 << 20))
+    eventually(lambda: connection.closed)
+    connection = None
+    eventually(lambda: gc.collect() >= 0 and "may not have arrived" in caplog.text)
+
+
+def test_a_timeout_bounds_close_on_a_slow_device(daemon):
+    with pair() as (near, _):
+        daemon.fault("sim0", "slow", stage="destroy", seconds=1.5, wait=True)
+        near.close(timeout=0.2)
+        assert not near._connection._driver._is_released
+        daemon.fault("sim0", "restore")
+
+
+_USES_IT_IN_A_POOL = """
+import multiprocessing, rdmad.sync
+def use():
+    near.send(b"from a worker")
+with rdmad.testing.simulated_daemon(), rdmad.sync.listen("127.0.0.1", 0) as listener:
+    with rdmad.sync.connect("127.0.0.1", listener.port) as near, multiprocessing.get_context("fork").Pool(1) as pool:
+        try:
+            pool.apply_async(use).get(30)
+        except rdmad.ConnectionLost as error:
+            print(str(error).partition(";")[0])
+    if not (child := os.fork()):
+        sys.exit()
+    os.waitpid(child, 0)
+    with rdmad.sync.connect("127.0.0.1", listener.port) as another:
+        print(another.transport)
+"""
+
+
+def test_a_workers_error_reaches_the_parent_and_a_childs_exit_spares_the_test_daemon():
+    assert output_of(_USES_IT_IN_A_POOL) == ["this belongs to the parent process", "rdma"]
 
 
 def test_exit_waits_for_neither_a_frozen_peer_nor_a_hung_device(daemon):

@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
-from rdmad.protocol.errors import Error
+from rdmad.protocol.errors import ConnectionLost, Error
 from rdmad.runtime import forks
 
 ResultT = TypeVar("ResultT")
@@ -46,38 +47,46 @@ def _closed_gate() -> threading.Lock:
 
 
 class _Call(Generic[ResultT]):
+    """Its task is freed on the loop's thread, and holds no exception, which would keep the caller's buffers."""
+
+    result: ResultT
+
     def __init__(self, job: Callable[[], Awaitable[ResultT]], timeout_seconds: float | None) -> None:
         self.done, self.taken_back = _closed_gate(), _closed_gate()
-        self.task: asyncio.Task[ResultT] | None = None
-        self._jobs = [job]  # Emptied, since the job holds the caller's buffers.
+        self.errors: list[BaseException] = []  # At most one, which its taker removes.
+        self._jobs = [job]
         self._timeout_seconds = timeout_seconds
+        self._task: asyncio.Task[None] | None = None
 
-    async def _run(self) -> ResultT:
-        if self._timeout_seconds is None:
-            return await self._jobs.pop()()
+    async def _run(self) -> None:
         try:
             async with asyncio.timeout(self._timeout_seconds) as limit:
-                return await self._jobs.pop()()
-        except TimeoutError:
-            if not limit.expired():
-                raise
-        raise TimeoutError(f"it did not end within {self._timeout_seconds:g} s")
+                self.result = await self._jobs.pop()()
+        except (Exception, asyncio.CancelledError) as error:
+            is_late = isinstance(error, TimeoutError) and limit.expired()
+            self.errors.append(TimeoutError(f"it did not end within {self._timeout_seconds:g} s") if is_late else error)
 
     def start(self) -> None:
-        self.task = asyncio.create_task(self._run())
-        self.task.add_done_callback(lambda _: self.done.release())
+        self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(self._on_done)
+
+    def _on_done(self, task: object) -> None:
+        self._task = None
+        self.done.release()
 
     def take_back(self, undo: Callable[[ResultT], object] | None) -> None:
-        def finish(task: asyncio.Task[ResultT]) -> None:
-            if not task.cancelled() and not task.exception() and undo:
-                undo(task.result())
+        def finish(task: object = None) -> None:
+            self._jobs.clear()
+            self.errors.clear()
+            if undo and hasattr(self, "result"):
+                undo(self.result)
             self.taken_back.release()
 
-        if self.task:
-            self.task.cancel()
-            self.task.add_done_callback(finish)
+        if self._task:
+            self._task.cancel()
+            self._task.add_done_callback(finish)
         else:
-            self.taken_back.release()
+            finish()
 
 
 def run(
@@ -86,16 +95,16 @@ def run(
     undo: Callable[[ResultT], object] | None = None,
 ) -> ResultT:
     """An exception from a signal's handler, as at Ctrl-C, cancels the job. If too late, `undo` gets its result."""
+    if sys.is_finalizing():
+        raise ConnectionLost("the program is ending, and the thread of rdmad.sync has stopped")
     loop, call = _loop(), _Call(job, timeout_seconds)
     try:
         loop.call_soon_threadsafe(call.start)
         call.done.acquire()
+        if not call.errors:
+            return call.result  # A call of any function between here and the program would let a handler lose it.
     except BaseException:
         loop.call_soon_threadsafe(call.take_back, undo)
         call.taken_back.acquire()  # Only then is the caller's buffer its own again.
         raise
-    task, call.task = call.task, None
-    try:
-        return cast(asyncio.Task[ResultT], task).result()
-    finally:
-        del task  # Else an exception's traceback would hold itself, and the caller's buffers, until it is collected.
+    raise call.errors.pop()

@@ -19,6 +19,8 @@ from rdmad.protocol.errors import ConnectionLost
 # A fork waits this long for a thread that is making a descriptor. Only a device that hangs takes longer.
 FORK_WAIT_SECONDS = 2
 
+_INHERITED = "this belongs to the parent process; after a fork, connect, listen or register anew"
+
 generation = 0  # One more in a child than in its parent.
 
 _sockets: WeakSet[socket.socket] = WeakSet()
@@ -29,8 +31,8 @@ _postponements = 0
 
 
 class Inherited(ConnectionLost):
-    def __init__(self) -> None:
-        super().__init__("this belongs to the parent process; after a fork, connect, listen or register anew")
+    def __init__(self, detail: str = _INHERITED) -> None:  # Unpickling passes it, as when a worker of a pool fails.
+        super().__init__(detail)
 
 
 class OfOneProcess:

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Self
 
 from rdmad.client.aio.driver import Driver
+from rdmad.client.aio.log import log
 from rdmad.client.aio.transfers import Transfers
 from rdmad.client.aio.windows import Window, Windows
 from rdmad.client.buffers import Buffer, Message, flat_bytes, flat_parts
@@ -225,6 +226,10 @@ class Connection:
         if self._stream.is_over:
             callback()
 
+    def _warn_of_untold_loss(self) -> None:
+        if not (self._stream.is_delivered or self._driver.has_told_of_loss or self._driver.is_inherited):
+            log.warning("a connection to %s was never closed: %s", self.peer[0], self._undelivered(ConnectionLost))
+
     async def close(self, timeout: float | None = None) -> None:
         """Waits until each end's library has all that the other sent, and frees everything.
 
@@ -240,7 +245,7 @@ class Connection:
         driver.close()
         kind = ConnectionLost
         try:
-            async with asyncio.timeout(timeout_seconds):
+            async with asyncio.timeout(timeout_seconds) as limit:
                 while not stream.is_over:
                     if not await self._made_progress(patience_seconds):
                         kind = TimedOut
@@ -250,7 +255,9 @@ class Connection:
             driver.lose(f"closing did not end within {timeout_seconds:g} s")
         finally:
             driver.lose("closing was cancelled")
-        await self._let_go(patience_seconds if timeout_seconds is None else max(timeout_seconds, HURRIED_CLOSE_SECONDS))
+        if (deadline := limit.when()) is not None:
+            patience_seconds = max(deadline - asyncio.get_running_loop().time(), HURRIED_CLOSE_SECONDS)
+        await self._let_go(patience_seconds)
         if not stream.is_delivered and not driver.has_told_of_loss:
             raise self._undelivered(kind)
 
@@ -261,14 +268,17 @@ class Connection:
             lambda: stream.is_over or (stream.outbox.acknowledged, stream.received) != before, seconds
         )
 
-    async def _let_go(self, windows_seconds: float) -> None:
-        await self._driver.released()
-        await self._windows.all_closed(windows_seconds)
+    async def _let_go(self, seconds: float) -> None:
+        """What is not done by then goes on in the background. Only a window that is still open is an error."""
+        clock = asyncio.get_running_loop().time
+        give_up_at = clock() + seconds
+        await self._windows.all_closed(seconds)
+        await self._driver.released(give_up_at - clock())
 
     def abort(self) -> Awaitable[None]:
         """Drops the connection at once, with whatever has not arrived. The peer gets ConnectionLost.
 
-        The result need not be awaited. It ends when the connection's windows are closed and its grant is given back.
+        The result need not be awaited. It ends when the windows are closed and the grant is freed, or after a second.
         """
 
         async def let_go() -> None:

@@ -107,10 +107,10 @@ class Driver(forks.OfOneProcess):
         self._is_released = True
         self.changed.notify()
 
-    async def released(self) -> None:
+    async def released(self, seconds: float = RELEASE_SECONDS) -> None:
         """Waits until the QP is destroyed and the grant given back. If held up, that goes on in the background."""
         keeper = self.errands.keeper
-        await self.changed.patiently(lambda: self._is_released, lambda: keeper and keeper.is_held_up(), RELEASE_SECONDS)
+        await self.changed.patiently(lambda: self._is_released, lambda: keeper and keeper.is_held_up(), seconds)
 
     # What goes into the core
 
