@@ -37,7 +37,7 @@ async def test_ten_thousand_tasks_share_four_credits_and_sleep_while_they_wait(s
         path, loop = path_of(far), asyncio.get_running_loop()
         credits = path.one_sided.credits
         with monkeypatch.context() as stall:
-            stall.setattr(RdmaPath, "poll", lambda path: None)
+            stall.setattr(RdmaPath, "poll", lambda *_: None)
             tasks = asyncio.gather(*map(expose_and_close, range(10_000)))
             await until(lambda: len(credits.waiting) == 9996)
             assert (credits.total, credits.free) == (4, 0)

@@ -141,6 +141,8 @@ class End:
 
     def step(self):
         core, was_over = self.core, Notice.ENDED in self.notices
+        if core.is_idle_on_rdma():
+            assert not (core.actions or core.take_sends() or core.take_bytes(True)), "an idle core had something to do"
         while core.actions:
             assert Notice.ENDED not in self.notices, "an action came after the last"
             self._perform(core.actions.popleft())
@@ -248,7 +250,11 @@ class End:
             if Notice.ESTABLISHED in self.notices and self.stream.can_send():
                 size = CREDIT_BYTES // 3 if self.rng.random() < 0.01 else self.rng.choice(MESSAGE_SIZES)
                 self.sent.append(self.rng.randbytes(size))
-                self.tell(self.stream.send, self.sent[-1])
+                self.tell(self._send, self.sent[-1])
+
+    def _send(self, message):
+        if sends := self.core.send(message):
+            self.qp.post(*sends)
 
     def receive(self):
         while self.stream.messages:

@@ -100,8 +100,9 @@ class Waiters:
         self.asleep: OrderedDict[Wakeup, None] = OrderedDict()
 
     def wake(self, count: int) -> None:
-        for _ in range(min(count, len(self.asleep))):
-            self.asleep.popitem(last=False)[0].wake()
+        while count and self.asleep:
+            self.asleep.popitem(False)[0].wake()
+            count -= 1
 
     def wake_all(self) -> None:
         self.wake(len(self.asleep))

@@ -11,7 +11,6 @@ import select
 import selectors
 import socket
 import threading
-from collections.abc import Iterator
 from weakref import WeakSet
 
 from rdmad.protocol.errors import ConnectionLost
@@ -23,11 +22,13 @@ _INHERITED = "this belongs to the parent process; after a fork, connect, listen 
 
 generation = 0  # One more in a child than in its parent.
 
-_sockets: WeakSet[socket.socket] = WeakSet()
+# By descriptor, and not as objects: one that another thread is closing has forgotten a number that is still open.
+_sockets: dict[int, os.stat_result] = {}
 _descriptors: set[int] = set()
 _loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
-_quiet = threading.Condition()
-_postponements = 0
+_counting = threading.RLock()
+_quiet = threading.Condition(_counting)
+_postponements = _forks_waiting = 0
 
 
 class Inherited(ConnectionLost):
@@ -50,23 +51,25 @@ class OfOneProcess:
             raise Inherited
 
 
-@contextlib.contextmanager
-def postponed() -> Iterator[None]:
+class postponed:
     """No other thread forks meanwhile, so no child gets a descriptor that is open but not guarded."""
-    global _postponements
-    with _quiet:
-        _postponements += 1
-    try:
-        yield
-    finally:
-        with _quiet:
+
+    def __enter__(self) -> None:
+        global _postponements
+        with _counting:
+            _postponements += 1
+
+    def __exit__(self, *details: object) -> None:
+        global _postponements
+        with _counting:
             _postponements -= 1
-            _quiet.notify_all()
+            if _forks_waiting:
+                _quiet.notify_all()
 
 
 def guard_socket(sock: socket.socket) -> socket.socket:
     """Until it is closed."""
-    _sockets.add(sock)
+    _sockets[sock.fileno()] = os.fstat(sock.fileno())
     return sock
 
 
@@ -118,14 +121,25 @@ def _part_from(loop: asyncio.AbstractEventLoop, guarded: set[int]) -> None:
 
 
 def _before_fork() -> None:
+    global _forks_waiting
     _quiet.acquire()
+    _forks_waiting += 1
     _quiet.wait_for(lambda: not _postponements, FORK_WAIT_SECONDS)
+    _forks_waiting -= 1
+
+
+def _is_still_ours(descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), _sockets[descriptor])
+    except OSError:
+        return False
 
 
 def _in_child() -> None:
-    global generation, _quiet, _postponements
-    generation, _quiet, _postponements = generation + 1, threading.Condition(), 0
-    guarded, loops = {*_descriptors, *(sock.fileno() for sock in _sockets)} - {-1}, list(_loops)
+    global generation, _counting, _quiet, _postponements, _forks_waiting
+    generation, _counting, _postponements, _forks_waiting = generation + 1, threading.RLock(), 0, 0
+    _quiet = threading.Condition(_counting)
+    guarded, loops = {*_descriptors, *filter(_is_still_ours, _sockets)}, list(_loops)
     for registry in (_descriptors, _sockets, _loops):
         registry.clear()
     if guarded:

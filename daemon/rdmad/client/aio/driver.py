@@ -140,7 +140,11 @@ class Driver(forks.OfOneProcess):
     def _on_completions(self, receive_lengths: list[int]) -> None:
         if used := self.core.on_completions(receive_lengths):
             self.path.post_receives(*used)
-        self.step()
+        if self.core.is_idle_on_rdma():
+            self.readers.wake(len(self.stream.messages))
+            self.changed.notify()
+        else:
+            self.step()
 
     def _on_timer(self, timer: Timer) -> None:
         del self._timers[timer]
@@ -150,8 +154,9 @@ class Driver(forks.OfOneProcess):
     def send(self, message: bytes) -> None:
         """The short way of `step`, for a stream that can send."""
         core = self.core
-        self.stream.send(message)
-        if core.carrier is RDMA:
+        if sends := core.send(message):
+            self.path.post_sends(sends)
+        elif core.carrier is RDMA:
             while sends := core.take_sends():
                 self.path.post_sends(sends)
         # Only on TCP is each write a system call. An adapter takes a post without one.

@@ -138,6 +138,13 @@ class Core:
                 return
         self._advance()
 
+    def send(self, message: bytes) -> Sends | None:
+        """Only if `stream.can_send`. If it gives sends to post, nothing else follows from it."""
+        if self.carrier is RDMA and self.segments and (sends := self.segments.pack_whole(message)):
+            return sends
+        self.stream.send(message)
+        return None
+
     def put(self, kind: Record, body: bytes) -> None:
         self.stream.put(kind, body)
         if self.stream.state is not OPEN:
@@ -199,6 +206,14 @@ class Core:
             self.actions.append(Notice.ENDED)
 
     # What comes out
+
+    def is_idle_on_rdma(self) -> bool:
+        """True only if nothing at all is to come out."""
+        stream, segments = self.stream, self.segments
+        if self.carrier is not RDMA or not segments or stream.outbox.cursor < stream.outbox.end:
+            return False
+        owes_report = self._owes_report or stream.owes_report or segments.owes_report
+        return not (owes_report or self.actions or stream.records or self._frames.unsent) and stream.state is OPEN
 
     def take_sends(self) -> Sends | None:
         """The next sends to post on the QP."""

@@ -104,8 +104,8 @@ class Negotiation(ABC):
         return self.state is State.UP or (self.epoch > 0 and self.state in _BETWEEN_EPOCHS)
 
     def advance(self) -> None:
-        while event := next((each for each in TRANSITIONS[self.state] if each in self._noted), None):
-            self.state = TRANSITIONS[self.state][event]
+        while not self._noted.isdisjoint(row := TRANSITIONS[self.state]):
+            self.state = row[next(filter(self._noted.__contains__, row))]
             self._noted.discard(Event.TIME_UP)
             self._enter()
 

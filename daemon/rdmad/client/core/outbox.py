@@ -20,6 +20,12 @@ class Outbox:
         self._unsent.append(chunk)
         self.end += len(chunk)
 
+    def put_taken(self, chunk: Chunk) -> int:
+        """`put` and `take` in one, when nothing is unsent. Gives the new end."""
+        self._kept.append(chunk)
+        self.cursor = self.end = end = self.end + len(chunk)
+        return end
+
     def take(self, most_bytes: int) -> list[Chunk]:
         """The next bytes from the cursor, not joined, so that the path copies them only once."""
         unsent = self._unsent

@@ -13,7 +13,8 @@ MIN_DEPTH_FOR_REPORTS = 8
 _HEADER_BYTES = SEGMENT.size
 _WHOLE_BYTES = WHOLE.size
 _MESSAGE = int(Record.MESSAGE)
-_pack_header, _unpack_header, _unpack_whole = SEGMENT.pack_into, SEGMENT.unpack_from, WHOLE.unpack_from
+_header, _pack_header = SEGMENT.pack, SEGMENT.pack_into
+_unpack_header, _unpack_whole = SEGMENT.unpack_from, WHOLE.unpack_from
 
 # The first slot of the ring, how many, the length of the last, and the id of the last if it is to be signalled.
 Sends = tuple[int, int, int, int | None]
@@ -64,6 +65,19 @@ class Segments:
         offset = outbox.cursor
         parts = outbox.take(min(room, self._most_in_one_post) * self._payload_bytes)
         return self._pack(offset, parts[0] if len(parts) == 1 else b"".join(parts))
+
+    def pack_whole(self, message: bytes) -> Sends | None:
+        """The short way for a message that is not yet in the stream. None if it cannot leave at once in one segment."""
+        stream, length = self._stream, _WHOLE_BYTES + len(message)
+        offset = stream.outbox.cursor
+        if length > self._segment_bytes or offset < stream.outbox.end or self._room() <= 0:
+            return None
+        slot = self.sent % self._send_depth
+        start = self._sends.offsets[slot]
+        header = _header(offset, *stream.take_report(), self.take_report())
+        self._sends.memories[slot][start : start + length] = header + stream.send_whole(message)
+        self.sent += 1
+        return slot, 1, length, self._send_queue.claim(1)
 
     def pack_report(self) -> Sends | None:
         return self.pack_empty() if self._peer_depth >= MIN_DEPTH_FOR_REPORTS and self._room() > 0 else None

@@ -49,7 +49,6 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
 }
 
 OPEN = State.OPEN
-_OVER = frozenset(state for state, exits in TRANSITIONS.items() if not exits)
 _MESSAGE = int(Record.MESSAGE)
 _PREFIX_BYTES = PREFIX.size
 
@@ -57,6 +56,7 @@ _PREFIX_BYTES = PREFIX.size
 class Stream:
     def __init__(self, max_message_bytes: int) -> None:
         self.state = OPEN
+        self.is_over = False  # Its state has no way out.
         self.error: str | None = None  # Why it was lost.
         self.peer_closed = False  # All that the peer will ever send is here.
         self.max_message_bytes = max_message_bytes
@@ -75,13 +75,10 @@ class Stream:
 
     def _move(self, event: Event) -> bool:
         before, self.state = self.state, TRANSITIONS[self.state].get(event, self.state)
+        self.is_over = not TRANSITIONS[self.state]
         if self.is_over:
             self.outbox.clear()
         return self.state is not before
-
-    @property
-    def is_over(self) -> bool:
-        return self.state in _OVER
 
     @property
     def is_delivered(self) -> bool:
@@ -107,6 +104,13 @@ class Stream:
         self.messages_sent += 1
         self.cost_sent += len(message) + MESSAGE_COST_BYTES
         self.messages_end = self.outbox.end
+
+    def send_whole(self, message: bytes) -> bytes:
+        """The short way of `send`, when nothing is unsent. Gives the record, which the caller must now pass on."""
+        self.messages_end = self.outbox.put_taken(record := PREFIX.pack(_MESSAGE, len(message)) + message)
+        self.messages_sent += 1
+        self.cost_sent += len(message) + MESSAGE_COST_BYTES
+        return record
 
     def put(self, kind: Record, body: bytes) -> None:
         """For the records that need no credit."""
@@ -138,7 +142,7 @@ class Stream:
     # Receiving
 
     def on_segment(self, offset: int, data: bytes | memoryview) -> None:
-        if self.peer_closed or self.state in _OVER:
+        if self.peer_closed or self.is_over:
             return
         known = self.received - offset
         if known < 0:

@@ -16,7 +16,7 @@ from rdmad.client.waiting import Signal, is_being_cancelled, when_done
 from rdmad.policy.credits import credits_for
 from rdmad.protocol.connections import Grant
 from rdmad.protocol.reasons import Reason, Refusal
-from rdmad.runtime.forks import OfOneProcess
+from rdmad.runtime import forks
 from rdmad.runtime.wakeup import run_then_wake
 from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, PathAttributes, Status
 
@@ -32,7 +32,7 @@ def _ignore(*arguments: object) -> None:
     pass
 
 
-class RdmaPath(OfOneProcess):
+class RdmaPath(forks.OfOneProcess):
     def __init__(self, poller: Poller, grant: Grant, queues: Queues) -> None:
         super().__init__()
         self.adapter = poller.adapter
@@ -123,13 +123,15 @@ class RdmaPath(OfOneProcess):
         except OSError as error:
             self.fail(Refusal(Reason.PATH_FAILED, f"posting a receive failed: {error.strerror}"))
 
-    def poll(self) -> bool:
+    def poll(self, arms: bool = True) -> bool:
         """Takes one batch of completions. True if there may be more, which the loop's next turn will take."""
-        if not (on_completions := self._on_completions):
+        if not (on_completions := self._on_completions) or self.generation != forks.generation:
             return False
         try:
-            self.queues.cq.arm()  # Before the poll, so that no completion can slip in between the two.
-            completions = self.queues.cq.poll()
+            if arms:
+                self.queues.cq.arm()  # Before the poll, so that no completion can slip in between the two.
+            if not (completions := self.queues.cq.poll()):
+                return False
         except OSError as error:
             self.fail(Refusal(Reason.PATH_FAILED, f"the queues failed: {error.strerror}"))
             return False
@@ -147,19 +149,16 @@ class RdmaPath(OfOneProcess):
                 self.one_sided.on_window_completion(wr_id)
         if self.one_sided.has_transfers:
             self.one_sided.on_retired()
-        if completions and not self.failure:
+        if not self.failure:
             on_completions(lengths)
         if failed_with:
             name = _STATUS_NAMES.get(failed_with, failed_with)
             self.fail(Refusal(Reason.PATH_FAILED, f"a work request failed with {name}"))
         if len(completions) < POLL_BATCH:
             return False
-        asyncio.get_running_loop().call_soon(run_then_wake, self._poll_again)
+        if arms:
+            asyncio.get_running_loop().call_soon(run_then_wake, self.poll, True)
         return True
-
-    def _poll_again(self) -> None:
-        if not self.is_inherited:
-            self.poll()
 
     def drain(self) -> None:
         """Takes all that has arrived now."""

@@ -15,7 +15,7 @@ MAX_EVENTS_WHEN_DRAINING = 1024
 class Polled(Protocol):
     port: int
 
-    def poll(self) -> bool: ...
+    def poll(self, arms: bool = True) -> bool: ...
     def fail(self, why: Refusal) -> None: ...
 
 
@@ -40,25 +40,26 @@ class Poller(OfOneProcess):
         self._paths[path], self._by_cq[cq] = cq, path
         if self._channel and not self._watched:
             self._watched = self._channel
-            asyncio.get_running_loop().add_reader(self._channel.fileno(), run_then_wake, self._dispatch, self._channel)
+            asyncio.get_running_loop().add_reader(self._channel.fileno(), self._on_readable, self._channel)
 
     def remove(self, path: Polled) -> None:
         if cq := self._paths.pop(path):
             del self._by_cq[cq]
 
-    def _dispatch(self, channel: CompletionChannel) -> bool:
-        if self.is_inherited:
-            return False
-        fired = channel.take_events()
-        for cq in fired:
+    def _on_readable(self, channel: CompletionChannel) -> None:
+        for cq in () if self.is_inherited else channel.take_events():
             if path := self._by_cq.get(cq):
-                path.poll()
-        return bool(fired)
+                # The program's reader runs in between, so that its answer does not wait for the arming.
+                run_then_wake(path.poll, False)
+                run_then_wake(path.poll)
 
     def drain(self) -> None:
         for _ in range(MAX_EVENTS_WHEN_DRAINING):
-            if not self._watched or not self._dispatch(self._watched):
+            if not self._watched or not (fired := self._watched.take_events()):
                 return
+            for cq in fired:
+                if path := self._by_cq.get(cq):
+                    path.poll()
 
     def fail_paths(self, why: Refusal, port: int | None = None) -> None:
         for path in list(self._paths):
