@@ -10,7 +10,7 @@ from typing import get_args
 
 import pytest
 
-from rdmad.broker.service import Service
+from rdmad.api.service import Service
 from rdmad.client.core.wire import Frame, Record
 from rdmad.policy.config import Config, Quota, SimulatedDevice
 from rdmad.policy.diagnosis import FINDING_IDS

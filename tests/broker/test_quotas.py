@@ -1,8 +1,8 @@
 import pytest
 
-from rdmad.broker.cgroup_limits import CgroupLimits
-from rdmad.broker.explain import explain
+from rdmad.api.explain import explain
 from rdmad.host.process import Facts
+from rdmad.monitor.cgroup_limits import CgroupLimits
 from rdmad.protocol.connections import Request
 from rdmad.protocol.errors import Refused
 from rdmad.protocol.usage import Pin

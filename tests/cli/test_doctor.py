@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from rdmad.broker import holder_views, views
-from rdmad.broker.census import Entry, Sighting
-from rdmad.broker.service import Service
+from rdmad.api import holder_views, views
+from rdmad.api.service import Service
 from rdmad.host.process import Facts
+from rdmad.monitor.census import Entry, Sighting
 from rdmad.policy.config import Config
 from rdmad.policy.diagnosis import FINDING_IDS, CgroupUse, Evidence, Host, diagnose
 from tests.support.daemon import BIN, device

@@ -8,7 +8,7 @@ import re
 import socket
 import tomllib
 
-from rdmad.broker.service import Service
+from rdmad.api.service import Service
 from rdmad.policy.config import Config
 from rdmad.server.lobby import Lobby
 from rdmad.server.varlink_front import _Conversation

@@ -84,7 +84,7 @@ def test_an_excluded_device_is_never_read(tmp_path):
         write_device(tmp_path, name, **{"ports/1/counters/link_downed": 1})
     code = """
 import asyncio, pathlib, sys
-from rdmad.broker.service import Service
+from rdmad.api.service import Service
 from rdmad.policy.config import Config
 from rdmad.server.metrics import Metrics
 sys.addaudithook(lambda event, given: event in ("open", "os.listdir") and print(given[0]))

@@ -5,7 +5,7 @@ from collections import Counter
 
 from pydantic_core import to_json
 
-from rdmad.broker import views
+from rdmad.api import views
 from rdmad.broker.broker import Broker
 from rdmad.devices.simulated import Simulator
 from rdmad.policy.config import Config

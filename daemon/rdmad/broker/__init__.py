@@ -1,1 +1,1 @@
-"""The operations, each defined once: policy applied to devices."""
+"""Grants and MAD queues: policy applied to devices."""

@@ -9,8 +9,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from rdmad.broker.service import Service
-from rdmad.broker.views import VERSION
+from rdmad.api.service import Service
+from rdmad.api.views import VERSION
 from rdmad.host import systemd
 from rdmad.protocol.text import printable, split_address
 from rdmad.server import config_file, http_front, http_server, logs, sockets, varlink_front

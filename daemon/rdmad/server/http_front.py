@@ -9,9 +9,9 @@ from typing import Any
 from aiohttp import web
 from pydantic_core import from_json, to_json
 
-from rdmad.broker.operations import OPERATIONS, Caller, Operation
-from rdmad.broker.operations.table import Http
-from rdmad.broker.service import Service
+from rdmad.api.operations import OPERATIONS, Caller, Operation
+from rdmad.api.operations.table import Http
+from rdmad.api.service import Service
 from rdmad.protocol.errors import Invalid, Unavailable
 from rdmad.server import openapi
 from rdmad.server.http_guard import Guard, as_problems

@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rdmad.broker import views
-from rdmad.broker.service import Service
+from rdmad.api import views
+from rdmad.api.service import Service
 from rdmad.policy.mad_queue import MadQueue
 from rdmad.protocol.reasons import Reason
 from rdmad.protocol.text import printable

@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode
 from pydantic_core import to_json
 
-from rdmad.broker.operations import OPERATIONS, Operation
-from rdmad.broker.operations.table import Http
-from rdmad.broker.views import VERSION
+from rdmad.api.operations import OPERATIONS, Operation
+from rdmad.api.operations.table import Http
+from rdmad.api.views import VERSION
 from rdmad.server.http_guard import PROBLEM_TYPE, HttpProblem
 
 Schema = dict[str, Any]

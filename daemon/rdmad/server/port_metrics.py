@@ -7,7 +7,7 @@ import asyncio
 import functools
 from collections import Counter, defaultdict
 
-from rdmad.broker.service import Service
+from rdmad.api.service import Service
 from rdmad.devices.real import RealDevice
 from rdmad.devices.sampler import Sampler
 from rdmad.host.counters import DeviceReading

@@ -9,7 +9,7 @@ import stat
 import threading
 from pathlib import Path
 
-from rdmad.broker.service import Service
+from rdmad.api.service import Service
 from rdmad.broker.storage.journal import Journal, Stored, open_books
 from rdmad.host import changes
 from rdmad.server import sockets

@@ -12,10 +12,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from rdmad.broker.operations import OPERATIONS, Caller
+from rdmad.api.operations import OPERATIONS, Caller
+from rdmad.api.service import Service
+from rdmad.api.views import VERSION
 from rdmad.broker.processes import holder_name
-from rdmad.broker.service import Service
-from rdmad.broker.views import VERSION
 from rdmad.host.process import peer_credentials
 from rdmad.protocol.base import Flag, Input, explain, first_invalid_field
 from rdmad.protocol.errors import Invalid, Problem, Unavailable

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rdmad.broker.operations import OPERATIONS
+from rdmad.api.operations import OPERATIONS
 from rdmad.protocol.errors import PROBLEMS, Invalid, ProblemDetails
 from rdmad.protocol.events import Event
 from rdmad.runtime.varlink import INTERFACE

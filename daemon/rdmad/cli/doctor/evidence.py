@@ -4,8 +4,8 @@ import asyncio
 import time
 from pathlib import Path
 
-from rdmad.broker import holder_views, views
-from rdmad.broker.service import Service
+from rdmad.api import holder_views, views
+from rdmad.api.service import Service
 from rdmad.cli.common import call, list_all
 from rdmad.cli.doctor import host
 from rdmad.client.grants.daemon_socket import NoDaemon

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from rdmad.broker import views
+from rdmad.api import views
+from rdmad.api.operations.table import Caller, Http, operation
+from rdmad.api.service import Service
 from rdmad.broker.mads.exchange import Subscriber
 from rdmad.broker.mads.subscriptions import gid_text, noisiest
-from rdmad.broker.operations.table import Caller, Http, operation
 from rdmad.broker.records import Client, Holder
-from rdmad.broker.service import Service
 from rdmad.protocol.base import ById, Empty, Page
 from rdmad.protocol.errors import Forbidden, NotFound
 from rdmad.protocol.mads import (

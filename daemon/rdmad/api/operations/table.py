@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, get_args, get_type_hints
 
+from rdmad.api.service import Service
 from rdmad.broker.records import Client, Holder
-from rdmad.broker.service import Service
 from rdmad.host.process import Credentials
 from rdmad.protocol.base import Input, Output
 from rdmad.protocol.errors import Conflict, Forbidden

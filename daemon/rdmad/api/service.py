@@ -10,22 +10,22 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
+from rdmad.api.views import VERSION
 from rdmad.broker.broker import Broker
-from rdmad.broker.census import Census
-from rdmad.broker.cgroup_limits import CgroupLimits
 from rdmad.broker.clients import Clients
 from rdmad.broker.mads.subscriptions import Subscriptions
 from rdmad.broker.processes import NAME_PREFIX, Processes
 from rdmad.broker.records import Holder
 from rdmad.broker.storage import start
 from rdmad.broker.storage.journal import Stored
-from rdmad.broker.views import VERSION
 from rdmad.devices.routing import Router
 from rdmad.devices.scanner import Scanner
 from rdmad.devices.simulated import Simulator
 from rdmad.host import changes
 from rdmad.host.process import host_memory_bytes
 from rdmad.host.slabs import Reserve
+from rdmad.monitor.census import Census
+from rdmad.monitor.cgroup_limits import CgroupLimits
 from rdmad.policy.config import Config
 from rdmad.policy.gids import IpAddress, Route, is_routable
 from rdmad.protocol import usage

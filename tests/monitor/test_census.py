@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from rdmad.broker import holder_views
-from rdmad.broker.census import Census
+from rdmad.api import holder_views
 from rdmad.host.cgroups import job_of
+from rdmad.monitor.census import Census
 from tests.support.bench import Bench
 from tests.support.daemon import device
 

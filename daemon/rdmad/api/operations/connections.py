@@ -3,14 +3,14 @@
 import asyncio
 import errno
 
-from rdmad.broker import views
-from rdmad.broker.explain import explain
-from rdmad.broker.operations.table import Caller, Http, operation
+from rdmad.api import views
+from rdmad.api.explain import explain
+from rdmad.api.operations.table import Caller, Http, operation
+from rdmad.api.service import Service
+from rdmad.api.views import GrantFields
 from rdmad.broker.processes import holder_name
 from rdmad.broker.records import Booking, Holder
-from rdmad.broker.service import Service
 from rdmad.broker.states import SHOWN_AS
-from rdmad.broker.views import GrantFields
 from rdmad.host.process import Facts, read_facts
 from rdmad.protocol.base import ById, Empty, Page
 from rdmad.protocol.connections import (

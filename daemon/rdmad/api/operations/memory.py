@@ -1,9 +1,9 @@
 """Operations on the pool, on the memory that a holder registers itself, and on who in a process holds what."""
 
-from rdmad.broker import views
-from rdmad.broker.operations.table import Caller, Http, operation
+from rdmad.api import views
+from rdmad.api.operations.table import Caller, Http, operation
+from rdmad.api.service import Service
 from rdmad.broker.records import Holder
-from rdmad.broker.service import Service
 from rdmad.host.slabs import make_empty_slab
 from rdmad.protocol.base import ById, Empty, NoParameters
 from rdmad.protocol.connections import SLAB_BYTES

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import replace
 
-from rdmad.broker import views
+from rdmad.api import views
 from rdmad.broker.broker import Broker
 from rdmad.broker.records import Booking, Holder, Placement
 from rdmad.broker.sizing import try_rung

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from rdmad.broker.census import Entry, Sighting
 from rdmad.host.cgroups import job_of
 from rdmad.host.process import Facts
+from rdmad.monitor.census import Entry, Sighting
 from rdmad.policy.ledger import HolderAccount
 from rdmad.protocol import usage
 

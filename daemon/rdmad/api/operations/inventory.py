@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from rdmad.broker import holder_views, views
-from rdmad.broker.census import Entry
-from rdmad.broker.operations.table import Caller, Http, operation
-from rdmad.broker.service import Service
+from rdmad.api import holder_views, views
+from rdmad.api.operations.table import Caller, Http, operation
+from rdmad.api.service import Service
+from rdmad.monitor.census import Entry
 from rdmad.protocol.base import ByName, Empty, NoParameters, Page
 from rdmad.protocol.devices import Device, DeviceQuery, Fault
 from rdmad.protocol.errors import Forbidden, NotFound

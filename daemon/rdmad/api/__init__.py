@@ -1,0 +1,1 @@
+"""The operations, their views, and the service that joins the broker and the monitor."""

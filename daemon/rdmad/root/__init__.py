@@ -1,0 +1,1 @@
+"""`rdmad-root`: the few things that need privilege, kept out of the daemon."""
