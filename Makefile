@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run install dist test test-host test-kernel test-adapter soak churn bench lint
+.PHONY: run install dist test test-host test-kernel test-adapter soak churn flood bench lint
 
 run: $(INSTALLED)
 	@printf '%s\n' '' 'Starting rdmad with simulated devices. In another terminal, try:' '' \
@@ -44,6 +44,9 @@ churn: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks grants scale scrape idle tcp
 	tools/bench-guest
+
+flood: $(INSTALLED)
+	$(BIN)/python -m benchmarks.history
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ import pytest
 from rdmad.api.service import Service
 from rdmad.client.core.wire import Frame, Record
 from rdmad.policy.config import Config, Quota, SimulatedDevice
-from rdmad.policy.diagnosis import FINDING_IDS
+from rdmad.policy.findings import FINDING_IDS
 from rdmad.protocol.connections import Grant, LeasedRequest
 from rdmad.protocol.devices import FaultKind, SimulatedGid
 from rdmad.protocol.mads import LeasedMadRequest

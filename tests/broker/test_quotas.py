@@ -1,6 +1,9 @@
+import gc
+
 import pytest
 
 from rdmad.api.explain import explain
+from rdmad.host.cgroups import Place
 from rdmad.host.process import Facts
 from rdmad.monitor.cgroup_limits import CgroupLimits
 from rdmad.protocol.connections import Request
@@ -11,9 +14,40 @@ from tests.support.daemon import device
 from tests.support.sysfs import write_tree
 
 
-def process(bench, pid, **facts):
-    bench.books.learn(bench.holder(pid), Facts(**facts))
+def process(bench, pid, *cgroups, **facts):
+    bench.books.learn(bench.holder(pid), Facts(place=Place(cgroups, cgroups), **facts))
     return pid
+
+
+def test_each_job_has_a_quota_of_its_own_which_its_processes_share_and_which_goes_with_them():
+    bench = Bench('[[quota]]\neach = "job"\ncgroup = "/slurm"\nconnections = 1\n' + device())
+    for pid, job in ((1, 10), (2, 10), (3, 11)):
+        process(bench, pid, "/system.slice/slurmd.service", f"/slurm/uid_7/job_{job}/step_{pid}")
+    process(bench, 4, "/system.slice/other.service")
+    grants = [bench.show(bench.open(pid)) for pid in (1, 2, 3, 4, 4)]
+    assert [each.reason for each in grants] == [None, "quota_count", None, None, None]
+    assert "the quota of job slurm:10" in grants[1].detail
+    bench.books.reconfigure(bench.config)
+    assert bench.show(bench.open(3)).reason == "quota_count"
+    bench.broker.holder_exited(bench.holder(3))
+    gc.collect()
+    assert list(bench.books.quotas[0].by_job) == ["slurm:10"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ('each = "job"\ncgroup = "/a.slice"\nhca_object = 1', "crash the kernel"),
+        ('each = "job"\nholder = "web"\nbytes = 1', "only for processes"),
+        ('holder = "web"\nmemlock = 1', "only for processes"),
+        ('each = "job"\nuser = 1\ncgroup = "/a"\nbytes = 1', "at most one of"),
+        ('each = "job"', "at least one of"),
+        ("bytes = 1", "exactly one of"),
+    ],
+)
+def test_a_quota_that_makes_no_sense_says_why(keys, words):
+    with pytest.raises(ValueError, match=words):
+        Bench(f"[[quota]]\n{keys}")
 
 
 def test_a_quota_stops_a_holder_that_never_frees_before_others_suffer():
@@ -32,10 +66,10 @@ def test_a_quota_stops_a_holder_that_never_frees_before_others_suffer():
 
 def test_a_cgroups_quota_is_shared_by_all_below_it_and_follows_a_move():
     bench = Bench('[[quota]]\ncgroup = "gpu.slice/"\nconnections = 2\n' + device())
-    inside = [process(bench, pid, cgroup=f"/gpu.slice/job{pid}.service") for pid in (1, 2, 3)]
+    inside = [process(bench, pid, f"/gpu.slice/job{pid}.service") for pid in (1, 2, 3)]
     assert [bench.show(bench.open(pid)).reason for pid in inside] == [None, None, "quota_count"]
-    assert bench.show(bench.open(process(bench, 4, cgroup="/gpu.slice2"))).reason is None
-    process(bench, 1, cgroup="/other.slice")
+    assert bench.show(bench.open(process(bench, 4, "/gpu.slice2"))).reason is None
+    process(bench, 1, "/other.slice")
     assert bench.show(bench.open(3)).reason is None
 
 

@@ -6,14 +6,19 @@ import pytest
 
 from rdmad.api import holder_views, views
 from rdmad.api.service import Service
+from rdmad.host.cgroups import Place
 from rdmad.host.process import Facts
 from rdmad.monitor.census import Entry, Sighting
 from rdmad.policy.config import Config
-from rdmad.policy.diagnosis import FINDING_IDS, CgroupUse, Evidence, Host, diagnose
+from rdmad.policy.diagnosis import Evidence, Host, diagnose
+from rdmad.policy.findings import FINDING_IDS
+from rdmad.policy.job_findings import HandedDown
+from rdmad.protocol.usage import CgroupLimit
 from tests.support.daemon import BIN, device
 from tests.support.sysfs import write_device
 
 POD = "/kubepods/burstable/pod12345678-1234-1234-1234-123456789abc/1"
+FULL_SLICE = CgroupLimit(cgroup="/a.slice", device="mlx5_0", resource="hca_object", used=10, limit=10)
 
 
 def doctor(*arguments):
@@ -29,7 +34,7 @@ async def judge():
 
     def judge(host=None, **facts):
         holders = [holder_views.holder(Entry(1, "pid:7", None, Sighting(1, 7, Facts(command="train", **facts))))]
-        status = service.status().model_copy(update={"simulated": False})
+        status = service.status().model_copy(update={"simulated": False, "sees_all_processes": True})
         findings = diagnose(Evidence(0, status, devices, holders, host or Host(), {}, [], 1), Config().doctor)
         assert all(finding.id in FINDING_IDS and finding.fix for finding in findings)
         return findings
@@ -47,7 +52,9 @@ async def judge():
     ],
 )
 def test_the_advice_for_a_low_memlock_limit_names_the_unit_that_sets_it(judge, cgroup, unit_limits, words):
-    (finding,) = judge(Host(unit_memlock_bytes=unit_limits), memlock_limit_bytes=65536, cgroup=cgroup)
+    (finding,) = judge(
+        Host(unit_memlock_bytes=unit_limits), memlock_limit_bytes=65536, place=Place((cgroup,), (cgroup,))
+    )
     assert (finding.id, finding.severity, "64 KiB" in finding.evidence, words in finding.fix) == (
         "memlock_low",
         "failure",
@@ -66,7 +73,8 @@ def test_a_limit_that_does_not_bind_is_no_finding(judge):
         (Host(has_uverbs=False), ("module_missing", "failure")),
         (Host(devices_without_provider=["mlx5_0"]), ("provider_missing", "failure")),
         (Host(closed_nodes=[("/dev/infiniband/uverbs0", 0o600, False)]), ("device_permission", "failure")),
-        (Host(cgroups=[CgroupUse("/a.slice", "mlx5_0", "hca_object", 10, 10)]), ("cgroup_limit", "failure")),
+        (Host(cgroups=[FULL_SLICE]), ("cgroup_limit", "failure")),
+        (Host(launchers=[HandedDown("slurmd", 8 << 20), HandedDown("crio", None)]), ("memlock_low", "warning")),
         (Host(free_blocks_by_order=[90_000, 9000, 900, 90, 1, 0]), ("memory_fragmented", "warning")),
     ],
 )

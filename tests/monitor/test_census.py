@@ -1,10 +1,7 @@
 import subprocess
 from collections import Counter
 
-import pytest
-
 from rdmad.api import holder_views
-from rdmad.host.cgroups import job_of
 from rdmad.monitor.census import Census
 from tests.support.bench import Bench
 from tests.support.daemon import device
@@ -43,19 +40,3 @@ async def test_a_holder_is_listed_once_and_remembered_with_its_peaks():
         for each in map(holder_views.holder, census.departed)
     ]
     assert gone == [("exited", "cat", 1, 1), ("exited", "cat", 90, 0)]
-
-
-@pytest.mark.parametrize(
-    ("cgroup", "job"),
-    [
-        ("/system.slice/trainer.service", ("trainer.service", None, None)),
-        ("/system.slice/slurmstepd.scope/job_4711/step_0/user/task_0", ("slurmstepd.scope", "4711", None)),
-        (
-            "/kubepods.slice/kubepods-burstable-pod12345678_1234_1234_1234_123456789abc.slice/cri-1.scope",
-            ("cri-1.scope", None, "12345678-1234-1234-1234-123456789abc"),
-        ),
-        ("/", (None, None, None)),
-    ],
-)
-def test_a_cgroups_path_names_the_job(cgroup, job):
-    assert job_of(cgroup) == job

@@ -30,6 +30,10 @@ def aim(case, daemon, stack):
     if "name" in case.path_parameters:
         case.path_parameters["name"] = "resident" if "holders" in case.path else "sim0"
         return
+    if "jobs" in case.path:
+        daemon.fault("sim0", "refuse")
+        case.path_parameters["id"] = "slurm:106"
+        return
     collection = case.path.partition("/{id}")[0]
     wanted = {"mgmt_class": 9} if "mad" in collection else {"will_confirm": "confirm" in case.path, "block_size": 64}
     case.path_parameters["id"] = daemon.post(collection, **wanted)["id"]

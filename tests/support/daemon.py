@@ -83,7 +83,7 @@ class Varlink:
 
 
 class Daemon:
-    def __init__(self, config="", *flags, simulate=True, token=None, preexec_fn=None, code=None):
+    def __init__(self, config="", *flags, simulate=True, token=None, preexec_fn=None, code=None, prefix=()):
         """`code` is a folder with another release's package. It may be changed between starts."""
         self.code = code
         # Not pytest's own folder, whose path can be too long for a socket.
@@ -96,6 +96,7 @@ class Daemon:
             config = f'http.token_file = "token"\n{config}'
         self.config_path.write_text(config)
         self._command = [
+            *prefix,
             BIN / "rdmad",
             "--config",
             self.config_path,

@@ -13,10 +13,11 @@ TEST_DROP_IN = "[Service]\nWatchdogSec=8\nTimeoutStartSec=200\n"
 def installed(pytestconfig):
     if not pytestconfig.getoption("in_guest"):
         pytest.skip("it installs a service, so it runs only in the guest: tools/test-kernel tests/systemd")
-    run("tar", "--extract", "--no-same-owner", "--directory=/", "--file", STAGE / "install.tar")
     service = Service()
-    service.add_drop_in("test.conf", TEST_DROP_IN)
-    run("env", f"PREFIX={PREFIX}", ROOT / "tools/install", "--activate")
+    if not PREFIX.exists():
+        run("tar", "--extract", "--no-same-owner", "--directory=/", "--file", STAGE / "install.tar")
+        service.add_drop_in("test.conf", TEST_DROP_IN)
+        run("env", f"PREFIX={PREFIX}", ROOT / "tools/install", "--activate")
     return service
 
 

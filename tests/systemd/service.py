@@ -21,7 +21,7 @@ def run(*command, check=True, **options):
 
 
 def journal():
-    return subprocess.check_output(["journalctl", "--unit=rdmad.service", "--output=short-monotonic"], text=True)
+    return subprocess.check_output(["journalctl", "--unit=rdmad*", "--output=short-monotonic"], text=True)
 
 
 def as_nobody(*groups):
@@ -42,8 +42,8 @@ class Service(Daemon):
     def log(self):
         return journal()
 
-    def unit_property(self, name):
-        return run("systemctl", "show", "--value", f"--property={name}", "rdmad.service").stdout.strip()
+    def unit_property(self, name, unit="rdmad.service"):
+        return run("systemctl", "show", "--value", f"--property={name}", unit).stdout.strip()
 
     def add_drop_in(self, name, text):
         DROP_INS.mkdir(exist_ok=True)

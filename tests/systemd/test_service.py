@@ -72,11 +72,12 @@ def test_the_units_start_and_list_the_device(service):
 
 
 def test_systemd_finds_no_fault_and_little_exposure(service):
-    verified = run("systemd-analyze", "verify", "rdmad.service", "rdmad.socket")
+    verified = run("systemd-analyze", "verify", "rdmad.service", "rdmad.socket", "rdmad-root.service")
     assert verified.stdout + verified.stderr == ""
-    report = run("systemd-analyze", "security", "rdmad.service").stdout
-    assert float(re.search(r"Overall exposure level for rdmad.service: ([\d.]+)", report)[1]) <= 2.5, report
-    print(report.splitlines()[-1])
+    for unit in ("rdmad.service", "rdmad-root.service"):
+        report = run("systemd-analyze", "security", unit).stdout
+        assert float(re.search(r"Overall exposure level for .*: ([\d.]+)", report)[1]) <= 2.5, report
+        print(report.splitlines()[-1])
 
 
 def test_only_the_group_may_use_the_socket(service, example):

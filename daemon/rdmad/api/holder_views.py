@@ -2,15 +2,14 @@
 
 from collections import Counter
 
-from rdmad.host.cgroups import job_of
-from rdmad.host.process import Facts
 from rdmad.monitor.census import Entry, Sighting
+from rdmad.policy.jobs import Launcher, job_of
 from rdmad.policy.ledger import HolderAccount
 from rdmad.protocol import usage
 
 
 def _on_device(seen: Sighting, name: str, objects: Counter[str]) -> usage.HolderOnDevice:
-    use, limits = seen.cgroup_use.get(name, {}), seen.cgroup_limits.get(name, {})
+    use, limits = seen.cgroup_use.get(name, {}), [each for each in seen.cgroup_limits if each.device == name]
     return usage.HolderOnDevice(
         device=name,
         contexts=objects["ctx"],
@@ -20,13 +19,17 @@ def _on_device(seen: Sighting, name: str, objects: Counter[str]) -> usage.Holder
         mrs=objects["mr"],
         mr_bytes=objects["mr_bytes"],
         cgroup_current={key: value or 0 for key, value in use.items()},
-        cgroup_max={key: value for key, value in limits.items() if value is not None},
+        cgroup_max={each.resource: each.limit for each in limits},
+        cgroup_limits=limits,
     )
 
 
 def holder(entry: Entry) -> usage.Holder:
     managed, seen = entry.managed, entry.seen
-    facts = seen.facts if seen else managed.facts if managed else Facts()
+    facts, job = entry.facts, job_of(entry.facts.place.vouched)
+    units = [
+        part for path in facts.place.paths[::-1] for part in path.split("/") if part.endswith((".service", ".scope"))
+    ]
     account = managed.account if managed else HolderAccount()
     pid = managed.pid if managed else seen.owner if seen and isinstance(seen.owner, int) else None
     objects = sum(seen.objects.values(), Counter[str]()) if seen else Counter[str]()
@@ -42,7 +45,11 @@ def holder(entry: Entry) -> usage.Holder:
         user=facts.user,
         command=facts.command,
         cgroup=facts.cgroup,
-        **job_of(facts.cgroup or "")._asdict(),
+        job=job.id if job else None,
+        job_cgroup=job.cgroup if job else None,
+        unit=units[-1] if units else None,
+        slurm_job=job.key if job and job.launcher is Launcher.SLURM else None,
+        pod=job.key if job and job.launcher is Launcher.POD else None,
         connections=len(managed.bookings) if managed else 0,
         queue_bytes=account.queue_bytes,
         used_bytes=account.pool.used_bytes,

@@ -1,11 +1,11 @@
-"""The broker on an event loop, with the host around it: timers, processes, routes, the reserve and the devices."""
+"""The broker and the monitor on an event loop, with timers, processes, routes, the reserve and the devices."""
 
 import asyncio
 import contextlib
 import math
 import socket
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,11 @@ from rdmad.devices.simulated import Simulator
 from rdmad.host import changes
 from rdmad.host.process import host_memory_bytes
 from rdmad.host.slabs import Reserve
-from rdmad.monitor.census import Census
 from rdmad.monitor.cgroup_limits import CgroupLimits
+from rdmad.monitor.monitor import Monitor
 from rdmad.policy.config import Config
 from rdmad.policy.gids import IpAddress, Route, is_routable
+from rdmad.policy.quotas import Quota
 from rdmad.protocol import usage
 from rdmad.protocol.errors import Invalid
 from rdmad.protocol.events import Event
@@ -38,7 +39,13 @@ STALL_SECONDS = 300
 
 class Service:
     def __init__(
-        self, config: Config, *, simulate: bool, captured_sysfs: Path | None = None, stored: Stored | None = None
+        self,
+        config: Config,
+        *,
+        simulate: bool,
+        captured_sysfs: Path | None = None,
+        stored: Stored | None = None,
+        history_dir: Path | None = None,
     ) -> None:
         host_bytes = host_memory_bytes()
         self._loop = asyncio.get_running_loop()
@@ -48,7 +55,8 @@ class Service:
         self.broker = Broker(config, host_bytes, time.monotonic)  # What loop.time() calls.
         self.books = self.broker.books
         self.books.on_deadline = self._wake_by
-        self.processes = Processes(self.broker)
+        self.monitor = Monitor(self.broker, history_dir)
+        self.processes = Processes(self.broker, self.monitor.raise_memlock)
         self._stored = stored
         self.clients = Clients(self.broker, stored.folder if stored else None)
         self.journal = start.load(self.broker, stored) if stored else None
@@ -60,7 +68,6 @@ class Service:
         elif not simulate:
             self.scanner = Scanner(self.broker.devices)
         self.mads = Subscriptions(self.broker, host_bytes, live=not simulate and not captured_sysfs)
-        self.census = Census(self.broker)
         self.cgroup_limits = CgroupLimits(self.broker)
         self._recent_fallbacks: deque[usage.Fallback] = deque(maxlen=MAX_RECENT_FALLBACKS)
         self.books.events.taps.append(self._remember_fallback)
@@ -94,7 +101,7 @@ class Service:
             stack.callback(lambda: self._timer.cancel() if self._timer else None)
             changes.watch_routes(stack, self._router.forget)
             jobs = [*fronts, self.reserve.keep_filled(), self._become_ready()]
-            jobs += [self.census.run(self._scanned), self.cgroup_limits.run(self._scanned)]
+            jobs += [self.monitor.run(self._scanned), self.cgroup_limits.run(self._scanned)]
             if self.scanner:
                 jobs.append(self.scanner.run())
             async with asyncio.TaskGroup() as group:
@@ -106,6 +113,7 @@ class Service:
     async def _become_ready(self) -> None:
         await self.reserve.filled_once.wait()
         await self.cgroup_limits.applied_once.wait()
+        await self.monitor.loaded.wait()
         if self._stored:
             await start.restore_all(self.broker, self.processes, self.clients, self._stored)
         self.ready.set()
@@ -115,8 +123,12 @@ class Service:
             self._recent_fallbacks.appendleft(usage.Fallback(time=time.time(), **dict(event)))
 
     def status(self) -> usage.Status:
-        books = self.books
+        books, monitor = self.books, self.monitor
         queues, slabs = books.ledger.queues, books.ledger.slabs
+        is_tracing, tracing_detail = monitor.root.tracing()
+        refusals = Counter[str]()
+        for (_, cause), count in monitor.refusals.totals.items():
+            refusals[cause] += count
         return usage.Status(
             version=VERSION,
             hostname=socket.gethostname(),
@@ -124,7 +136,7 @@ class Service:
             simulated=self.simulator is not None,
             ready=self.ready.is_set(),
             devices=len(books.devices),
-            holders=len(self.census.entries()),
+            holders=len(monitor.census.entries()),
             rdma_connections=sum(len(booked.bookings) for booked in books.devices.values()),
             tcp_connections=books.tcp_connections,
             queue_memory=usage.Budget(used_bytes=queues.used_bytes, limit_bytes=queues.limit_bytes),
@@ -132,17 +144,31 @@ class Service:
             fallbacks=dict(books.fallbacks),
             pins_refused=dict(books.pins_refused),
             recent_fallbacks=list(self._recent_fallbacks),
-            quotas=[
-                usage.QuotaUse(
-                    subject=quota.settings.subject,
-                    connections=quota.connections,
-                    max_connections=quota.settings.connections,
-                    used_bytes=quota.budget.used_bytes,
-                    limit_bytes=quota.budget.limit_bytes if quota.settings.bytes else None,
-                    error=self.cgroup_limits.errors.get(quota.settings.cgroup or ""),
-                )
-                for quota in books.quotas
-            ],
+            quotas=[self._quota_use(quota.fullest()) for quota in books.quotas],
+            tracing="on" if is_tracing else "off",
+            tracing_detail=tracing_detail,
+            live_jobs=len(monitor.jobs.live),
+            refusals=dict(refusals),
+            sees_all_processes=monitor.sees_all_processes,
+            history_error=monitor.history.error,
+        )
+
+    def _quota_use(self, quota: Quota) -> usage.QuotaUse:
+        settings = quota.settings
+        needs_root = ["Its memlock raises nothing while rdmad-root is not running."]
+        return usage.QuotaUse(
+            subject=settings.subject,
+            job=quota.job,
+            connections=quota.connections,
+            max_connections=settings.connections,
+            used_bytes=quota.budget.used_bytes,
+            limit_bytes=quota.budget.limit_bytes if settings.bytes else None,
+            memlock_bytes=settings.memlock.of(self.books.host_bytes) if settings.memlock else None,
+            hca_handle=settings.hca_handle,
+            hca_object=settings.hca_object,
+            error=self.cgroup_limits.errors.get(settings.cgroup or ""),
+            warnings=self.cgroup_limits.warnings.get(settings, [])
+            + needs_root * bool(settings.memlock and not self.monitor.root.is_connected),
         )
 
     def _wake_by(self, due: float) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from rdmad.broker.events import Events
-from rdmad.broker.records import BookedDevice, Booking, Holder, Placement, Wants, wants_filler
+from rdmad.broker.records import BookedDevice, Booking, Holder, Placement, Wants, identity_of, wants_filler
 from rdmad.broker.states import TRANSITIONS, Change, State
 from rdmad.devices.placement import Hints
 from rdmad.host.database import PortDowns
@@ -16,7 +16,7 @@ from rdmad.policy.deadlines import Deadlines
 from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import HolderAccount, Holding, Ledger
 from rdmad.policy.pool import Slab
-from rdmad.policy.quotas import Identity, Quota
+from rdmad.policy.quotas import Identity, Quota, matches
 from rdmad.protocol.errors import Unavailable
 from rdmad.protocol.events import Event
 
@@ -99,8 +99,10 @@ class Books:
         return self.holders[name]
 
     def quotas_of(self, holder: Holder) -> tuple[Quota, ...]:
-        who = Identity(holder.name if holder.pid is None else None, holder.uid, holder.facts.user, holder.facts.cgroup)
-        return tuple(quota for quota in self.quotas if quota.matches(who))
+        if not self.quotas:
+            return ()
+        who = Identity(holder.name) if holder.pid is None else identity_of(holder.facts)._replace(uid=holder.uid)
+        return tuple(quota.share_of(who) for quota in self.quotas if matches(quota.settings, who))
 
     def learn(self, holder: Holder, facts: Facts) -> None:
         """A process may have moved to another cgroup, or dropped its privileges."""

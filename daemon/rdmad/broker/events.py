@@ -11,7 +11,7 @@ from rdmad.protocol.events import Event
 MAX_EVENTS_QUEUED = 4096
 MAX_LISTENERS_TO_ALL = 64
 # A holder's library acts on these. It learns of the rest from the answers to its own calls.
-KINDS_FOR_THE_HOLDER = frozenset({"slabs_released", "offer_lapsed"})
+KINDS_FOR_THE_HOLDER = frozenset({"slabs_released", "offer_lapsed", "memlock_wanted"})
 
 
 class Subscription:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rdmad.broker.broker import Broker
@@ -27,8 +28,9 @@ class _Watched:
 
 
 class Processes:
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, raise_memlock: Callable[[int, Facts], Awaitable[bool]]) -> None:
         self._broker = broker
+        self._raise_memlock = raise_memlock
         self._watched: dict[int, _Watched] = {}  # by pid
 
     def known(self, peer: Credentials) -> Holder | None:
@@ -42,6 +44,8 @@ class Processes:
         if not fresh and (holder := self.known(peer)):
             return holder
         facts = await asyncio.to_thread(read_facts, peer.pid)
+        if await self._raise_memlock(peer.pid, facts):
+            facts = await asyncio.to_thread(read_facts, peer.pid)
         return self._learn(self._watched.get(peer.pid) or self._watch(peer.pid, peer.uid), facts)
 
     def adopt(self, pid: int, uid: int, facts: Facts) -> Holder | None:

@@ -12,8 +12,10 @@ from rdmad.devices.placement import Hints
 from rdmad.host.process import Facts
 from rdmad.policy.admission import Gate
 from rdmad.policy.config import Sizing
+from rdmad.policy.jobs import job_of
 from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import HolderAccount, Holding
+from rdmad.policy.quotas import Identity
 from rdmad.protocol.connections import Request
 from rdmad.protocol.devices import Gid
 from rdmad.protocol.reasons import Reason, Refusal
@@ -55,6 +57,11 @@ def wants_filler(defaults: Sizing) -> Callable[[Request], Wants]:
         return Wants(rung=rung, floor=Rung(asked.pop("min_send_wr"), asked.pop("min_recv_wr")), **asked)
 
     return lambda request: fill(*_values_wanted(vars(request)))
+
+
+def identity_of(facts: Facts) -> Identity:
+    job = job_of(facts.place.vouched)
+    return Identity(None, facts.uid, facts.user, facts.place.paths, job.id if job else None)
 
 
 @dataclass(slots=True, eq=False)

@@ -12,7 +12,9 @@ from rich.table import Table
 from rdmad.cli.common import Row, call, json_option, list_all, print_json, run_async, show, table
 from rdmad.cli.echo import request_options
 from rdmad.cli.inventory import ROWS_FOR_PEOPLE, devices_table, status_table
+from rdmad.cli.jobs import jobs_table
 from rdmad.cli.mad import queues_table
+from rdmad.policy.jobs import short_id
 from rdmad.protocol.text import size_text
 
 ROWS_IN_TOP = 15
@@ -22,9 +24,17 @@ LOWER_BOUNDS = (
 
 
 def _job(holder: Row) -> str | None:
-    if holder["slurm_job"]:
-        return f"job {holder['slurm_job']}"
-    return f"pod {holder['pod'][:8]}" if holder["pod"] else holder["unit"]
+    return short_id(holder["job"]) if holder.get("job") else holder["unit"]
+
+
+def _limits(found: list[Row]) -> list[str]:
+    lines = (
+        "Cgroup {cgroup} has {used} of {limit} {resource} on {device}.".format_map(limit)
+        for holder in found
+        for device in holder["devices"]
+        for limit in device.get("cgroup_limits", [])
+    )
+    return list(dict.fromkeys(lines))[:ROWS_FOR_PEOPLE]
 
 
 def _memlock(holder: Row) -> str | None:
@@ -70,16 +80,27 @@ async def holders(exited: bool, device: str | None, as_json: bool) -> None:
             for each in page["items"]
             if each.get("pins_refused")
         ][:ROWS_FOR_PEOPLE]
-        show(holders_table(page["items"], ROWS_FOR_PEOPLE, peaks=exited), *refused, LOWER_BOUNDS, *rest)
+        show(
+            holders_table(page["items"], ROWS_FOR_PEOPLE, peaks=exited),
+            *refused,
+            *_limits(page["items"]),
+            LOWER_BOUNDS,
+            *rest,
+        )
 
 
 async def _snapshot() -> Row:
     lists = {"devices": "ListDevices", "holders": "ListHolders", "mad_queues": "ListMadQueues"}
-    return await call("GetStatus") | {name: (await list_all(method))["items"] for name, method in lists.items()}
+    snapshot = await call("GetStatus")
+    if "tracing" in snapshot["status"]:  # A daemon of release 0.1.0 knows no jobs.
+        lists["jobs"] = "ListJobs"
+    return snapshot | {name: (await list_all(method))["items"] for name, method in lists.items()}
 
 
 def _screen(snapshot: Row) -> list[Table | str]:
     parts: list[Table | str] = [status_table(snapshot["status"]), "", devices_table(snapshot["devices"])]
+    if snapshot.get("jobs"):
+        parts += ["", jobs_table(snapshot["jobs"], ROWS_IN_TOP)]
     if snapshot["holders"]:
         parts += ["", holders_table(snapshot["holders"], ROWS_IN_TOP)]
     if snapshot["mad_queues"]:
@@ -98,7 +119,7 @@ def _screen(snapshot: Row) -> list[Table | str]:
 @json_option
 @run_async
 async def top(interval: float, as_json: bool) -> None:
-    """Watch devices, holders and fallbacks until Ctrl-C. With no terminal, or with --json, it shows them once."""
+    """Watch devices, jobs, holders and fallbacks until Ctrl-C. With no terminal, or --json, it shows them once."""
     console, snapshot = Console(), await _snapshot()
     if as_json or not console.is_terminal:
         print_json(snapshot) if as_json else show(*_screen(snapshot))

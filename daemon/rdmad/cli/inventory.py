@@ -6,7 +6,10 @@ import click
 from rich.table import Table
 
 from rdmad.cli.common import Row, call, json_option, list_all, open_socket, print_json, run_async, show, table
+from rdmad.policy.job_findings import blind_spots
+from rdmad.policy.jobs import short_id
 from rdmad.protocol.text import printable, size_text
+from rdmad.protocol.usage import Status
 
 ROWS_FOR_PEOPLE = 200
 
@@ -17,6 +20,18 @@ def budget_text(budget: Row) -> str:
 
 def _by_reason(counts: Row) -> str:
     return ", ".join(f"{reason} {count}" for reason, count in counts.items())
+
+
+def _quota_text(quota: Row) -> str:
+    of_count = "" if quota["max_connections"] is None else f" of {quota['max_connections']}"
+    size = size_text(quota["used_bytes"]) if quota["limit_bytes"] is None else budget_text(quota)
+    parts = [f"{quota['connections']}{of_count} connections", size]
+    if quota.get("job"):
+        parts[-1] += f" in the largest, {short_id(quota['job'])}"
+    if quota.get("memlock_bytes") is not None:
+        parts.append(f"memlock {size_text(quota['memlock_bytes'])}")
+    parts += [f"{key}={quota[key]}" for key in ("hca_handle", "hca_object") if quota.get(key) is not None]
+    return f"{quota['subject']}: {', '.join(parts)}"
 
 
 def status_table(found: Row) -> Table:
@@ -35,10 +50,16 @@ def status_table(found: Row) -> Table:
     ]
     if refused := found.get("pins_refused"):
         rows.append(("pins refused", f"{_by_reason(refused)}; see rdmactl holders"))
+    if "tracing" in found:  # A daemon of release 0.1.0 has none of these.
+        rows += [
+            ("jobs", found["live_jobs"]),
+            ("refusals", _by_reason(found["refusals"]) or "none"),
+            ("tracing", f"{found['tracing']}: {found['tracing_detail']}"),
+        ]
+        rows += [("warning", each.evidence) for each in blind_spots(Status.model_validate(found | {"quotas": []}))]
     for quota in found["quotas"]:
-        of_count = "" if quota["max_connections"] is None else f" of {quota['max_connections']}"
-        size = size_text(quota["used_bytes"]) if quota["limit_bytes"] is None else budget_text(quota)
-        rows.append(("quota", f"{quota['subject']}: {quota['connections']}{of_count} connections, {size}"))
+        rows.append(("quota", _quota_text(quota)))
+        rows += [("warning", text) for text in [quota["error"], *quota.get("warnings", [])] if text]
     return table(("", ""), rows)
 
 

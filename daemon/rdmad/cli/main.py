@@ -1,15 +1,18 @@
 """The `rdmactl` command."""
 
+import io
 import os
+import sys
 
 import click
 
-from rdmad.cli import echo, holders, inventory, mad, sim
+from rdmad.cli import echo, holders, inventory, jobs, mad, sim
 from rdmad.cli.doctor.command import doctor
 
 EXAMPLES = """\b
 Examples:
   rdmactl doctor                          why does my job get "Cannot allocate memory"?
+  rdmactl doctor --job slurm:106          why did that job die?
   rdmactl connections --transport tcp     which connections fell back, and why
   rdmactl serve 0.0.0.0:7000              on one host, and on another:
   rdmactl ping HOST:7000 --size 65536
@@ -25,6 +28,8 @@ Examples:
         inventory.devices,
         inventory.connections,
         holders.holders,
+        jobs.jobs,
+        jobs.refusals,
         holders.top,
         holders.explain,
         doctor,
@@ -42,5 +47,7 @@ Examples:
 @click.version_option(package_name="rdmad")
 def main(socket: str | None) -> None:
     """Look at rdmad, and try it out."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack the letters of another user's names.
     if socket:
         os.environ["RDMAD_SOCKET"] = socket

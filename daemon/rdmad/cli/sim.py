@@ -1,12 +1,12 @@
 """`rdmactl sim`: faults for simulated devices."""
 
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from rdmad.cli.common import call, json_option, number, print_json, run_async, show
 from rdmad.cli.storm import storm
-from rdmad.protocol.devices import STAGES_THAT_BLOCK
+from rdmad.protocol.devices import SIMULATED_JOB, STAGES_THAT_BLOCK, RefusalCause
 
 
 @click.group(commands=[storm])
@@ -51,6 +51,13 @@ _add_fault(
     "Make holders' calls to the device slow.",
     click.Option(["--seconds"], default=1.0, show_default=True),
     _STAGE,
+)
+_add_fault(
+    "refuse",
+    "Record a made-up refusal, as if a program had died of it.",
+    click.Option(["--cause"], type=click.Choice(get_args(RefusalCause)), default="memlock", show_default=True),
+    click.Option(["--cgroup"], default=SIMULATED_JOB, show_default=True, help="Where it ran, which names its job."),
+    click.Option(["--count"], default=1, show_default=True),
 )
 _add_fault("port_down", "Take the device's ports down.", _PORT)
 _add_fault("port_up", "Bring the device's ports up.", _PORT)

@@ -1,11 +1,17 @@
-"""The rdma controller of cgroup v2, and what a cgroup's path says of a job."""
+"""A process's cgroups, and the rdma controller, on cgroup v1, v2 and hybrid hosts."""
 
+import contextlib
+import itertools
+import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
+import stat
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from rdmad.host import sysfs
+from rdmad.protocol.usage import CgroupLimit
 
 ROOT = Path("/sys/fs/cgroup")
 MAX_CGROUPS_WALKED = 20_000
@@ -13,17 +19,70 @@ MAX_CGROUPS_WALKED = 20_000
 Table = dict[str, dict[str, int | None]]  # device, then hca_handle or hca_object. None stands for "max".
 
 
-class Job(NamedTuple):
-    unit: str | None
-    slurm_job: str | None
-    pod: str | None
+class Place(NamedTuple):
+    """Where a process is, in each hierarchy. Cgroup v2 comes first."""
+
+    paths: tuple[str, ...] = ()
+    vouched: tuple[str, ...] = ()
+    rdma: str | None = None  # In the hierarchy that has that controller.
 
 
-def job_of(cgroup: str) -> Job:
-    units = [part for part in cgroup.split("/") if part.endswith((".service", ".scope"))]
-    slurm = re.search(r"slurm[^/]*/(?:.*/)?job_(\w+)", cgroup)
-    pod = re.search(r"kubepods.*pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})", cgroup)
-    return Job(units[-1] if units else None, slurm[1] if slurm else None, pod[1].replace("_", "-") if pod else None)
+def _is_v2(folder: Path) -> bool:
+    return (folder / "cgroup.controllers").exists()
+
+
+def _hierarchies(root: Path) -> list[Path]:
+    """Where they are mounted."""
+    mounts = [] if _is_v2(root) else [root / name for name in sysfs.names_in(root)]
+    return [each for each in mounts if (each / "cgroup.procs").exists() and not each.is_symlink()] or [root]
+
+
+def rdma_root(root: Path) -> Path:
+    return next((each for each in (root / "rdma", root / "unified") if each in _hierarchies(root)), root)
+
+
+def vouched_part(path: str, is_roots: Callable[[str], bool]) -> str:
+    """As much of the path as only root can have named. A name is chosen by whoever may write to the folder above it."""
+    whole = PurePosixPath(path)
+    return str(next((each for each in reversed(whole.parents) if not is_roots(str(each))), whole))
+
+
+def _is_roots(mount: Path, cgroup: str) -> bool:
+    try:
+        found = (mount / cgroup.lstrip("/")).stat()
+    except OSError:
+        return True  # It has just gone, or is not mounted here.
+    return cgroup == "/" or (found.st_uid == 0 and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+
+def place_of(root: Path, membership: str) -> Place:
+    """`membership` is the text of /proc/PID/cgroup."""
+    by_controllers = dict(sorted(re.findall(r"^\d+:([^:]*):(.*)$", membership, re.MULTILINE)))
+    v2 = root if len(by_controllers) == 1 else root / "unified"
+    below_root = {names: path for names, path in by_controllers.items() if path != "/"}
+    vouched = (
+        vouched_part(path, partial(_is_roots, root / names.removeprefix("name=") if names else v2))
+        for names, path in below_root.items()
+    )
+    return Place(
+        tuple(dict.fromkeys((below_root or by_controllers).values())),
+        tuple(dict.fromkeys(vouched)),
+        by_controllers.get("rdma", by_controllers.get("")),
+    )
+
+
+def exists(root: Path, cgroup: str) -> bool:
+    return any(os.path.isdir(f"{mount}{cgroup}") for mount in _hierarchies(root))  # noqa: PTH112
+
+
+def is_populated(root: Path, cgroup: str) -> bool:
+    """Cgroup v1 has no file that says so."""
+    with contextlib.suppress(ValueError):
+        walks = (os.walk(f"{mount}{cgroup}") for mount in _hierarchies(root))
+        for folder, _, _ in itertools.islice(itertools.chain.from_iterable(walks), MAX_CGROUPS_WALKED):
+            if sysfs.read(f"{folder}/cgroup.procs"):
+                return True
+    return False
 
 
 def read_table(root: Path, cgroup: str, file: str) -> Table:
@@ -39,6 +98,27 @@ def read_table(root: Path, cgroup: str, file: str) -> Table:
         for line in lines
         if line.strip()
     }
+
+
+def limits_of(root: Path, cgroup: str) -> list[CgroupLimit]:
+    """Its own, with its use. `root` is that of the rdma controller."""
+    limits = read_table(root, cgroup, "rdma.max")
+    set_ones = [(device, *item) for device, by in limits.items() for item in by.items() if item[1] is not None]
+    use = read_table(root, cgroup, "rdma.current") if set_ones else {}
+    return [
+        CgroupLimit(
+            cgroup=cgroup, device=device, resource=key, used=use.get(device, {}).get(key) or 0, limit=limit or 0
+        )
+        for device, key, limit in set_ones
+    ]
+
+
+def tightest_limits_over(root: Path, cgroup: str) -> list[CgroupLimit]:
+    """For each device and resource, the one with least room among its own and its ancestors'."""
+    path = PurePosixPath(cgroup)
+    limits = [limit for each in (path, *path.parents) for limit in limits_of(root, str(each))]
+    roomiest_first = sorted(limits, key=lambda each: each.used - each.limit)
+    return list({(each.device, each.resource): each for each in roomiest_first}.values())
 
 
 def with_controller(root: Path) -> Iterator[str]:

@@ -50,6 +50,10 @@ def boot_id() -> str:
     return sysfs.read("/proc/sys/kernel/random/boot_id") or ""
 
 
+def is_disk_fault(error: BaseException) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _DISK_FAULTS
+
+
 def set_aside(path: Path) -> Path:
     target = path.with_name(f"{path.name}.set-aside-{time.time_ns()}")
     for suffix in ("-wal", ""):
@@ -71,8 +75,7 @@ class Database:
             self._inodes = self._inodes_now()
         except BaseException as error:
             self._db.close()
-            is_disk_fault = getattr(error, "sqlite_errorcode", 0) & 0xFF in _DISK_FAULTS
-            if isinstance(error, sqlite3.DatabaseError) and not is_disk_fault:
+            if isinstance(error, sqlite3.DatabaseError) and not is_disk_fault(error):
                 raise Unusable(f"it is damaged: {error}") from error
             raise
 

@@ -8,11 +8,12 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from rdmad.host import sysfs
+from rdmad.host import cgroups, sysfs
 
 _CREDENTIALS = struct.Struct("iII")
-_CAP_IPC_LOCK = 1 << 14
+CAP_IPC_LOCK = 1 << 14
 _PF_EXITING = 4
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # The kernel's fixed inode number for it.
 _NODES = Path("/sys/devices/system/node")
 
 
@@ -29,8 +30,12 @@ class Facts(NamedTuple):
     numa_node: int | None = None
     uid: int | None = None
     user: str | None = None
-    cgroup: str | None = None
+    place: cgroups.Place = cgroups.Place()
     started: int | None = None  # None if there is no such process.
+
+    @property
+    def cgroup(self) -> str | None:
+        return self.place.paths[0] if self.place.paths else None
 
     @property
     def memlock_bytes(self) -> int | None:
@@ -56,7 +61,22 @@ def start_time(pid: int) -> int | None:
     return int(fields[19]) if fields and not (fields[0] in "ZX" and int(fields[17]) <= 1) else None
 
 
-def _user_name(uid: int) -> str | None:
+def process_of(thread_id: int) -> int:
+    found = re.search(r"^Tgid:\s*(\d+)", sysfs.read(f"/proc/{thread_id}/status") or "", re.MULTILINE)
+    return int(found[1]) if found else thread_id
+
+
+def own_capabilities() -> int:
+    found = re.search(r"^CapEff:\s*(\w+)", sysfs.read("/proc/self/status") or "", re.MULTILINE)
+    return int(found[1], 16) if found else 0
+
+
+def in_first_pid_namespace() -> bool:
+    link = Path("/proc/self/ns/pid")
+    return not link.exists() or link.stat().st_ino == _FIRST_PID_NAMESPACE
+
+
+def user_name(uid: int) -> str | None:
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -88,17 +108,16 @@ def read_facts(pid: int) -> Facts:
     limit = re.search(r"^Max locked memory +([0-9]+)", sysfs.read(f"/proc/{pid}/limits") or "", re.MULTILINE)
     # The kernel honours the capability only in the first user namespace, which maps every uid.
     first_namespace = (sysfs.read(f"/proc/{pid}/uid_map") or "0 0 4294967295").split() == ["0", "0", "4294967295"]
-    exempt = first_namespace and int(status.get("CapEff", "0"), 16) & _CAP_IPC_LOCK
+    exempt = first_namespace and int(status.get("CapEff", "0"), 16) & CAP_IPC_LOCK
     cpus = status.get("Cpus_allowed", "").replace(",", "")
     uid = int(status["Uid"].split()[1]) if "Uid" in status else None
-    cgroup = re.search(r"^0::(.*)$", sysfs.read(f"/proc/{pid}/cgroup") or "", re.MULTILINE)
     return Facts(
         command=sysfs.read(f"/proc/{pid}/comm"),
         memlock_limit_bytes=int(limit[1]) if limit else None,
         memlock_exempt=bool(exempt),
         uid=uid,
-        user=None if uid is None else _user_name(uid),
-        cgroup=cgroup[1] if cgroup else None,
+        user=None if uid is None else user_name(uid),
+        place=cgroups.place_of(cgroups.ROOT, sysfs.read(f"/proc/{pid}/cgroup") or ""),
         started=start_time(pid),
         pinned_bytes=int(status.get("VmPin", "0").split()[0]) * 1024,
         numa_node=_numa_node(int(cpus, 16)) if cpus else None,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST, nla, nlmsg
 from pyroute2.netlink.exceptions import NetlinkError
 from pyroute2.netlink.marshal import Marshal
 from pyroute2.netlink.nlsocket import AsyncNetlinkSocket
+
+from rdmad.host import process
 
 NETLINK_RDMA = 20
 ANSWER_SECONDS = 30
@@ -42,7 +45,13 @@ class _Message(nlmsg):  # type: ignore[misc]
 
         # An administrator's dump has each region's keys too. They are never decoded.
         class entry(nla):  # type: ignore[misc]
-            nla_map = ((28, "PID", "uint32"), (29, "KERN_NAME", "asciiz"), (45, "MRLEN", "uint64"))
+            nla_map = (
+                (28, "PID", "uint32"),
+                (29, "KERN_NAME", "asciiz"),
+                (45, "MRLEN", "uint64"),
+                (60, "PDN", "uint32"),
+                (64, "CTXN", "uint32"),
+            )
 
     class summary(nla):  # type: ignore[misc]
         nla_map = ((16, "ENTRY", "entry"),)
@@ -122,18 +131,33 @@ Owner = int | str  # a pid, or the name of a kernel module
 Owned = dict[Owner, dict[int, Counter[str]]]  # by device, then by kind of object; and "mr_bytes"
 
 
+async def _objects_on(sock: Any, index: int) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+    for kind, (command, _, _) in _KINDS.items():
+        # The device may have just gone, and older kernels do not list contexts.
+        with contextlib.suppress(NetlinkError):
+            for reply in await _ask(sock, _NLDEV + command, NLM_F_DUMP, DEV_INDEX=index):
+                for table in reply.get_attrs(f"TABLE_{kind}"):
+                    found += [(kind, entry) for entry in table.get_attrs(f"ENTRY_{kind}")]
+    return found
+
+
 async def _list_owned(indexes: list[int]) -> Owned:
+    """Netlink's "pid" is that of the thread that made an object, and is left out once that thread has ended."""
     owned: Owned = defaultdict(lambda: defaultdict(Counter))
+    process_of = functools.cache(process.process_of)
     async with _talk() as sock:
         for index in indexes:
-            for kind, (command, _, _) in _KINDS.items():
-                # The device may have just gone, and older kernels do not list contexts.
-                with contextlib.suppress(NetlinkError):
-                    for reply in await _ask(sock, _NLDEV + command, NLM_F_DUMP, DEV_INDEX=index):
-                        for table in reply.get_attrs(f"TABLE_{kind}"):
-                            for entry in table.get_attrs(f"ENTRY_{kind}"):
-                                if owner := entry.get("PID") or entry.get("KERN_NAME"):
-                                    owned[owner][index].update({kind: 1, "mr_bytes": entry.get("MRLEN") or 0})
+            objects = await _objects_on(sock, index)
+            context_of_pd = {entry.get("PDN"): entry.get("CTXN") for kind, entry in objects if kind == "pd"}
+            contexts = [context_of_pd.get(entry.get("PDN"), entry.get("CTXN")) for _, entry in objects]
+            threads = [entry.get("PID") for _, entry in objects]
+            thread_in = {each: thread for each, thread in zip(contexts, threads, strict=True) if thread}
+            thread_in.pop(None, None)
+            for (kind, entry), context, own_thread in zip(objects, contexts, threads, strict=True):
+                thread = own_thread or thread_in.get(context)
+                if owner := entry.get("KERN_NAME") or (thread and process_of(thread)):
+                    owned[owner][index].update({kind: 1, "mr_bytes": entry.get("MRLEN") or 0})
     return dict(owned)
 
 

@@ -5,11 +5,12 @@ The counts are lower bounds: netlink does not list objects that were made throug
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,8 +19,8 @@ from rdmad.broker.processes import holder_name
 from rdmad.broker.records import Holder
 from rdmad.host import cgroups, process, rdma_netlink
 from rdmad.host.rdma_netlink import Owned, Owner
+from rdmad.protocol.usage import CgroupLimit
 
-SURVEY_EVERY_SECONDS = 5
 FRESH_SECONDS = 0.5
 PATIENCE_SECONDS = 5
 # Listing objects queries the driver for each QP, so on a busy host surveys are spaced to take this share of the time.
@@ -39,7 +40,7 @@ class Sighting:
     facts: process.Facts = field(default_factory=process.Facts)
     objects: dict[str, Counter[str]] = field(default_factory=dict)  # by device
     cgroup_use: cgroups.Table = field(default_factory=dict)
-    cgroup_limits: cgroups.Table = field(default_factory=dict)
+    cgroup_limits: list[CgroupLimit] = field(default_factory=list)
     peaks: Counter[str] = field(default_factory=Counter)
 
 
@@ -52,17 +53,26 @@ class Entry(NamedTuple):
     seen: Sighting | None
     exited_at: float | None = None
 
+    @property
+    def facts(self) -> process.Facts:
+        return self.seen.facts if self.seen else self.managed.facts if self.managed else process.Facts()
+
 
 class _Look(NamedTuple):
     facts: process.Facts
     cgroup_use: cgroups.Table
-    cgroup_limits: cgroups.Table
+    cgroup_limits: list[CgroupLimit]
 
 
-def _look_at(pid: int) -> _Look:
-    facts = process.read_facts(pid)
-    use, limits = (cgroups.read_table(cgroups.ROOT, facts.cgroup or "", name) for name in ("rdma.current", "rdma.max"))
-    return _Look(facts, use, limits)
+def _look_at(pids: Iterable[int]) -> dict[int, _Look]:
+    root = cgroups.rdma_root(cgroups.ROOT)
+
+    @functools.cache
+    def of_cgroup(cgroup: str) -> tuple[cgroups.Table, list[CgroupLimit]]:
+        return cgroups.read_table(root, cgroup, "rdma.current"), cgroups.tightest_limits_over(root, cgroup)
+
+    facts = {pid: process.read_facts(pid) for pid in pids}
+    return {pid: _Look(each, *of_cgroup(each.place.rdma or "/")) for pid, each in facts.items()}
 
 
 def _name(owner: Owner) -> str:
@@ -72,6 +82,7 @@ def _name(owner: Owner) -> str:
 class Census:
     def __init__(self, broker: Broker, list_owned: Callable[[list[int]], Owned] = rdma_netlink.list_owned) -> None:
         self.departed: deque[Entry] = deque(maxlen=MAX_DEPARTED)
+        self.on_departure: Callable[[Entry], None] = lambda entry: None
         self._broker = broker
         self._books = broker.books
         self._list_owned = list_owned
@@ -102,12 +113,12 @@ class Census:
         if seen:
             seen.objects = {}
         self.departed.append(Entry(self._books.next_serial(), name, managed, seen, time.time()))
+        self.on_departure(self.departed[-1])
 
-    async def run(self, after: asyncio.Event) -> None:
-        await after.wait()
-        while True:
-            await self.refresh()
-            await asyncio.sleep(max(SURVEY_EVERY_SECONDS, self._took_seconds / MAX_SHARE_OF_TIME))
+    @property
+    def rest_seconds(self) -> float:
+        """The least pause before a survey that nobody has asked for."""
+        return self._took_seconds / MAX_SHARE_OF_TIME
 
     async def refresh(self, *, however_fresh: bool = False) -> None:
         """A device that does not answer leaves the last survey standing."""
@@ -125,7 +136,7 @@ class Census:
 
         def job() -> tuple[Owned, dict[int, _Look]]:
             owned = self._list_owned(list(names)) if names else {}
-            return owned, {owner: _look_at(owner) for owner in known | owned.keys() if isinstance(owner, int)}
+            return owned, _look_at(owner for owner in known | owned.keys() if isinstance(owner, int))
 
         try:
             if names or known:

@@ -1,15 +1,21 @@
-"""Keeps the kernel's rdma.max as the config says. The kernel forgets it when a unit restarts or a device returns."""
+"""Keeps the kernel's rdma.max as the config says, and notices a quota whose cgroup is not there.
+
+The kernel forgets a limit when a unit restarts or a device returns.
+"""
 
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 from rdmad.broker.broker import Broker
 from rdmad.host import cgroups
+from rdmad.policy.config import Quota
 from rdmad.protocol.events import Event
 
 CHECK_EVERY_SECONDS = 1
+LOOK_FOR_CGROUPS_EVERY_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +23,7 @@ log = logging.getLogger(__name__)
 class CgroupLimits:
     def __init__(self, broker: Broker, root: Path = cgroups.ROOT) -> None:
         self.errors: dict[str, str] = {}
+        self.warnings: dict[Quota, list[str]] = {}
         self.applied_once = asyncio.Event()
         self.check_now = asyncio.Event()
         self._broker = broker
@@ -37,13 +44,37 @@ class CgroupLimits:
                 wanted.setdefault(quota.cgroup, {}).update(limits)
         return wanted
 
+    def _set_limits(self, cgroup: str, wanted: cgroups.Table) -> list[str]:
+        return cgroups.set_limits(cgroups.rdma_root(self._root), cgroup, wanted)
+
+    def _warnings_of(self, quota: Quota, cgroup: str) -> Iterator[str]:
+        if not cgroups.exists(cgroups.rdma_root(self._root) if quota.has_kernel_limits else self._root, cgroup):
+            hint = ' It is a path, not a pattern; for a share of each job\'s own, use each = "job".'
+            yield f"There is no cgroup {cgroup} just now, so it limits nobody." + hint * bool(set(cgroup) & set("*?["))
+        if quota.has_kernel_limits and not cgroup.endswith(".slice"):
+            yield (
+                f"{cgroup} is not a slice. Its limit is lost whenever it is made anew, and removing a cgroup whose "
+                "rdma.max is set can crash the kernel later."
+            )
+
+    async def _look_for_cgroups(self) -> None:
+        named = [(quota, quota.cgroup) for quota in self._broker.books.config.quota if quota.cgroup]
+
+        def look() -> dict[Quota, list[str]]:
+            return {quota: list(self._warnings_of(quota, cgroup)) for quota, cgroup in named}
+
+        before, self.warnings = self.warnings, await asyncio.to_thread(look) if named else {}
+        for quota, warnings in self.warnings.items():
+            for warning in warnings:
+                if warning not in before.get(quota, ()):
+                    log.warning("the quota of %s: %s", quota.subject, warning)
+
     async def apply(self) -> None:
+        await self._look_for_cgroups()
         devices = [device.name for device in self._broker.devices.by_id.values() if device.kernel_index is not None]
         for cgroup, limits in self._wanted().items() if devices else ():
             try:
-                changed = await asyncio.to_thread(
-                    cgroups.set_limits, self._root, cgroup, dict.fromkeys(devices, limits)
-                )
+                changed = await asyncio.to_thread(self._set_limits, cgroup, dict.fromkeys(devices, limits))
             except OSError as error:
                 if self.errors.get(cgroup) != str(error):
                     log.warning("cannot set rdma.max of cgroup %s: %s", cgroup, error)
@@ -62,6 +93,7 @@ class CgroupLimits:
             self.check_now.clear()
             await self.apply()
             self.applied_once.set()
+            looking_seconds = LOOK_FOR_CGROUPS_EVERY_SECONDS if self.warnings else None
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(CHECK_EVERY_SECONDS if self._wanted() else None):
+                async with asyncio.timeout(CHECK_EVERY_SECONDS if self._wanted() else looking_seconds):
                     await self.check_now.wait()

@@ -117,24 +117,40 @@ class Quota(Input):
     user: Id | Count | None = None
     cgroup: Annotated[str, AfterValidator(_check_cgroup)] | None = None
     holder: Id | None = None
+    each: Literal["job"] | None = None
     connections: Count | None = None
     bytes: SizeSetting | None = None
+    memlock: SizeSetting | None = None
     hca_handle: Count | None = None
     hca_object: Count | None = None
 
     @property
     def subject(self) -> str:
-        ((kind, name),) = self.model_dump(include={"user", "cgroup", "holder"}, exclude_none=True).items()
-        return f"{kind} {name}"
+        named = self.model_dump(include={"user", "cgroup", "holder"}, exclude_none=True)
+        return " of ".join(["each job"] * bool(self.each) + [f"{kind} {name}" for kind, name in named.items()])
+
+    @property
+    def has_kernel_limits(self) -> bool:
+        return (self.hca_handle, self.hca_object) != (None, None)
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if [self.user, self.cgroup, self.holder].count(None) != 2:
-            raise ValueError("should have exactly one of user, cgroup and holder")
-        if not self.cgroup and (self.hca_handle, self.hca_object) != (None, None):
+        if self.each and self.has_kernel_limits:
+            raise ValueError(
+                'hca_handle and hca_object cannot go with each = "job": a job\'s cgroup is removed when it ends, and '
+                "removing one whose rdma.max is set can crash the kernel later. Limit a slice instead"
+            )
+        if self.holder and (self.each or self.memlock):
+            raise ValueError("each and memlock are only for processes, and a holder is a name over HTTP")
+        named = 3 - [self.user, self.cgroup, self.holder].count(None)
+        if self.each and named > 1:
+            raise ValueError('should have at most one of user and cgroup beside each = "job"')
+        if not self.each and named != 1:
+            raise ValueError('should have exactly one of user, cgroup and holder, or each = "job"')
+        if not self.cgroup and self.has_kernel_limits:
             raise ValueError("hca_handle and hca_object are only for a cgroup")
-        if all(limit is None for limit in (self.connections, self.bytes, self.hca_handle, self.hca_object)):
-            raise ValueError("should have at least one of connections, bytes, hca_handle and hca_object")
+        if (self.connections, self.bytes, self.memlock) == (None, None, None) and not self.has_kernel_limits:
+            raise ValueError("should have at least one of connections, bytes, memlock, hca_handle and hca_object")
         return self
 
 

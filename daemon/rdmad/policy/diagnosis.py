@@ -1,42 +1,24 @@
-"""The doctor's rules: from evidence to findings. Ids are stable, since configs ignore findings by them."""
+"""The doctor's rules: from evidence to findings."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
-from rdmad.policy import config
+from rdmad.policy import advice, config, job_findings
 from rdmad.policy.budget import OPEN_SHARE
+from rdmad.policy.findings import COMFORTABLE_MEMLOCK_BYTES, RECENT_SECONDS, Finding, Severity
 from rdmad.policy.gids import choose_gid, is_routable
+from rdmad.policy.jobs import job_of
 from rdmad.protocol.connections import SLAB_BYTES
 from rdmad.protocol.devices import Device, Port
+from rdmad.protocol.jobs import RefusedCall
 from rdmad.protocol.text import size_text
-from rdmad.protocol.usage import Fallback, Holder, Status
+from rdmad.protocol.usage import CgroupLimit, Fallback, Holder, Status
 
 NEARLY_FULL = 0.9
-COMFORTABLE_MEMLOCK_BYTES = 256 << 20
-RECENT_SECONDS = 900
 # A 64 KiB ring, as RDS allocates for each connection, is of order 4.
 HIGH_ORDER = 4
 FEW_HIGH_ORDER_BLOCKS = 256
 ERROR_WORDS = ("err", "discard", "drop", "downed", "out_of_", "timeout", "exceeded")
-
-Severity = Literal["failure", "warning"]
-
-
-class Finding(NamedTuple):
-    id: str
-    severity: Severity
-    subject: str
-    evidence: str
-    fix: str
-
-
-class CgroupUse(NamedTuple):
-    cgroup: str
-    device: str
-    resource: str
-    used: int
-    limit: int
 
 
 @dataclass
@@ -50,7 +32,8 @@ class Host:
     closed_nodes: list[tuple[str, int, bool]] = field(default_factory=list)  # path, mode, whether we can open it
     own_memlock_bytes: int | None = None
     unit_memlock_bytes: dict[str, int | None] = field(default_factory=dict)
-    cgroups: list[CgroupUse] = field(default_factory=list)
+    cgroups: list[CgroupLimit] = field(default_factory=list)
+    launchers: list[job_findings.HandedDown] = field(default_factory=list)
     free_blocks_by_order: list[int] = field(default_factory=list)
 
 
@@ -64,24 +47,7 @@ class Evidence:
     counter_rises: dict[tuple[str, str], dict[str, int]]  # by device and port
     stuck_devices: list[str]
     interval_seconds: float
-
-
-def _memlock_fix(holder: Holder, unit_limits: dict[str, int | None]) -> str:
-    if holder.pod:
-        return (
-            "A pod inherits the limit from its runtime, and ulimit cannot raise it: set LimitMEMLOCK=infinity "
-            "on containerd.service or crio.service, restart that, and start the pod anew."
-        )
-    if holder.slurm_job:
-        return "Set LimitMEMLOCK=infinity on slurmd.service, and PropagateResourceLimitsExcept=MEMLOCK in slurm.conf."
-    if holder.unit and holder.unit.endswith(".service"):
-        if unit_limits.get(holder.unit, 0) is None:
-            return f"{holder.unit} has LimitMEMLOCK=infinity now, but this process does not: restart the unit."
-        return f"Run `systemctl edit {holder.unit}`, set LimitMEMLOCK=infinity, and restart. limits.conf is no help."
-    return (
-        "Set memlock to unlimited in /etc/security/limits.conf and log in anew; under a service or in a container, set "
-        f"LimitMEMLOCK=infinity on the parent unit. For now: prlimit --pid {holder.pid} --memlock=unlimited"
-    )
+    refusals: list[RefusedCall] = field(default_factory=list)  # The recent ones.
 
 
 def _memlock(evidence: Evidence) -> Iterator[Finding]:
@@ -102,7 +68,8 @@ def _memlock(evidence: Evidence) -> Iterator[Finding]:
                 text += " Past the limit, registering memory fails with Cannot allocate memory."
             failing = is_exhausted and not holder.memlock_exempt and not holder.exited_at
             subject = f"{holder.name} (exited)" if holder.exited_at else holder.name
-            fix = _memlock_fix(holder, evidence.host.unit_memlock_bytes)
+            job = job_of((holder.job_cgroup or "",))
+            fix = advice.memlock_fix(job, None if holder.exited_at else holder.pid, evidence.host.unit_memlock_bytes)
             yield Finding("memlock_low", "failure" if failing else "warning", subject, text, fix)
     own = evidence.host.own_memlock_bytes
     if own is not None and own < COMFORTABLE_MEMLOCK_BYTES and evidence.devices:
@@ -218,8 +185,8 @@ def _headroom(evidence: Evidence) -> Iterator[Finding]:
         if severity := _fullness(use.used, use.limit):
             text = (
                 f"It has {use.used} of {use.limit} {use.resource} on {use.device}. Past that, verbs fail with EAGAIN."
-            )
-            fix = f"Raise {use.resource} in rdmad's [[quota]], or in /sys/fs/cgroup{use.cgroup}/rdma.max."
+            ) + job_findings.fillers(use, evidence.holders)
+            fix = advice.cgroup_fix(use.cgroup, use.resource)
             yield Finding("cgroup_limit", severity if use.limit else "warning", use.cgroup, text, fix)
     for quota in status.quotas:
         if quota.error:
@@ -264,20 +231,11 @@ def _symptoms(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
-FINDING_IDS = (
-    *("budget_low", "cgroup_limit", "cgroup_not_applied", "device_permission", "device_stuck", "errors_rising"),
-    *("gid_not_routable", "headroom_low", "memlock_low", "memory_fragmented", "module_missing", "mtu_mismatch"),
-    *("mtu_small", "no_device", "port_down", "port_slow", "ports_missing", "provider_missing", "recent_fallback"),
-)
-
-
-def is_ignored(finding: Finding, ignore: list[str]) -> bool:
-    """An entry is an id, or `id:subject`."""
-    return finding.id in ignore or f"{finding.id}:{finding.subject}" in ignore
-
-
 def diagnose(evidence: Evidence, expected: config.Doctor) -> list[Finding]:
     findings = [
+        *job_findings.refusals(evidence.refusals, evidence.now),
+        *job_findings.launchers(evidence.host.launchers if evidence.devices else ()),
+        *job_findings.blind_spots(evidence.status),
         *_memlock(evidence),
         *_software(evidence),
         *_ports(evidence, expected),

@@ -1,7 +1,9 @@
 """Quotas: who falls under which, and what each has left."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from rdmad.policy import config
 from rdmad.policy.budget import Budget
@@ -14,29 +16,55 @@ class Identity(NamedTuple):
     http_name: str | None = None
     uid: int | None = None
     user: str | None = None
-    cgroup: str | None = None
+    cgroups: tuple[str, ...] = ()  # One for each hierarchy.
+    job: str | None = None
 
 
-@dataclass(slots=True, eq=False)
+def is_within(cgroup: str, ancestor: str) -> bool:
+    return f"{cgroup}/".startswith(f"{ancestor}/")
+
+
+def matches(settings: config.Quota, who: Identity) -> bool:
+    if settings.each and not who.job:
+        return False
+    if settings.cgroup is not None:
+        return any(is_within(cgroup, settings.cgroup) for cgroup in who.cgroups)
+    if settings.user is not None:
+        return who.uid is not None and str(settings.user) in (str(who.uid), who.user)
+    return settings.holder is None or settings.holder == who.http_name
+
+
+def memlock_bytes_for(quotas: Iterable[config.Quota], who: Identity, host_bytes: int) -> int:
+    """What a process's limit is to be raised to. 0 if no quota says."""
+    return max((each.memlock.of(host_bytes) for each in quotas if each.memlock and matches(each, who)), default=0)
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Quota:
-    """It is shared by all the holders that it matches."""
+    """It is shared by all the holders that it matches. With `each`, it is only the pattern for each job's own."""
 
     settings: config.Quota
     budget: Budget
     connections: int = 0
+    job: str | None = None
+    # A job's own lasts for as long as one of its holders refers to it.
+    by_job: "WeakValueDictionary[str, Quota]" = field(default_factory=WeakValueDictionary)
 
     @classmethod
     def of(cls, settings: config.Quota, host_bytes: int) -> "Quota":
         limit_bytes = settings.bytes.of(host_bytes) if settings.bytes else NO_LIMIT_BYTES
         return cls(settings, Budget(f"the quota of {settings.subject}", Reason.QUOTA_BYTES, limit_bytes))
 
-    def matches(self, who: Identity) -> bool:
-        settings = self.settings
-        if settings.cgroup is not None:
-            return who.cgroup is not None and f"{who.cgroup}/".startswith(f"{settings.cgroup}/")
-        if settings.user is not None:
-            return who.uid is not None and str(settings.user) in (str(who.uid), who.user)
-        return settings.holder == who.http_name
+    def share_of(self, who: Identity) -> "Quota":
+        if not (self.settings.each and who.job):
+            return self
+        if not (own := self.by_job.get(who.job)):
+            budget = Budget(f"the quota of job {who.job}", Reason.QUOTA_BYTES, self.budget.limit_bytes)
+            own = self.by_job[who.job] = Quota(self.settings, budget, job=who.job)
+        return own
+
+    def fullest(self) -> "Quota":
+        return max([self, *self.by_job.values()], key=lambda each: (each.budget.used_bytes, each.connections))
 
     def refusal_of_count(self) -> Refusal | None:
         limit = self.settings.connections

@@ -123,7 +123,10 @@ FaultKind = Literal[
     "mad_flood",
     "hang",
     "slow",
+    "refuse",
 ]
+RefusalCause = Literal["memlock", "cgroup_limit", "unknown"]
+SIMULATED_JOB = "/system.slice/slurmstepd.scope/job_106/step_0"
 STAGES_THAT_BLOCK = ("open", "register", "create_cq", "create_qp", "modify_qp", "destroy")
 FIELDS_NEEDED = {
     "fragment": ("max_order",),
@@ -138,7 +141,7 @@ class Fault(ByName):
 
     kind: FaultKind
     errno: Errno = Field(errnos.ENOMEM, description="fail_create: the error.", json_schema_extra={"default": "ENOMEM"})
-    count: int = Field(1, strict=True, ge=0, le=1 << 31, description="fail_create, mad_flood: how many.")
+    count: int = Field(1, strict=True, ge=0, le=1 << 31, description="fail_create, mad_flood, refuse: how many.")
     stage: Stage = Field(
         "create_qp",
         description="fail_create: the call that fails. hang, slow: if given, the only call that is held up.",
@@ -150,4 +153,6 @@ class Fault(ByName):
     new_name: DeviceName | None = Field(None, description="rename: the new name.")
     gids: list[SimulatedGid] | None = Field(None, max_length=256, description="set_gids: the whole new table.")
     mgmt_class: ManagementClass | None = Field(None, description="mad_flood: the class of the Traps.")
+    cause: RefusalCause = Field("memlock", description="refuse: the limit that the made-up program meets.")
+    cgroup: str = Field(SIMULATED_JOB, pattern=r"^/", max_length=1024, description="refuse: where it runs.")
     source_lid: Lid = Field(1, description="mad_flood: who sends them.")

@@ -10,7 +10,7 @@ class Event(Output):
     kind: str = Field(
         description="subscribed, device_added, device_removed, device_renamed, device_resting, device_ready, "
         "port_up, port_down, gids_changed, fallback, offer_lapsed, lease_expired, mads_dropped, "
-        "holder_exited, slabs_released or fault_injected."
+        "holder_exited, slabs_released, fault_injected, refusal or memlock_wanted."
     )
     device: str | None = None
     device_id: str | None = None
@@ -21,6 +21,11 @@ class Event(Output):
     connections: int | None = Field(None, description="How many connections it touched.")
     reason: str | None = None
     detail: str | None = None
+    fix: str | None = None
+    job: str | None = None
+    command: str | None = None
+    uid: int | None = None
+    pid: int | None = None
     slabs: list[str] | None = None
     fault: str | None = Field(None, description="The id that a fault was given.")
     stall: Stall | None = None

@@ -1,10 +1,11 @@
-"""Where the daemon's socket is."""
+"""Where the daemon's socket and its history are."""
 
 import os
 import stat
 from pathlib import Path
 
 SYSTEM_SOCKET = Path("/run/rdmad/rdmad.sock")
+HISTORY_DIR = Path("/var/lib/rdmad")
 
 
 def private_socket() -> Path:

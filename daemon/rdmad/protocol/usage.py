@@ -32,6 +32,11 @@ class QuotaUse(Output):
     used_bytes: int
     limit_bytes: int | None
     error: str | None = Field(description="Why rdma.max could not be written.")
+    job: str | None = Field(None, description="Where each job has its own: the one whose use is shown, the largest.")
+    memlock_bytes: int | None = None
+    hca_handle: int | None = None
+    hca_object: int | None = None
+    warnings: list[str] = Field([], description="Why it may not do what was meant.")
 
 
 class Status(Output):
@@ -50,6 +55,22 @@ class Status(Output):
     pins_refused: dict[str, int] = Field({}, description="Registrations of programs' own buffers, likewise.")
     recent_fallbacks: list[Fallback] = Field(description="Newest first.")
     quotas: list[QuotaUse]
+    tracing: Literal["on", "off"] = "off"
+    tracing_detail: str = ""
+    live_jobs: int = 0
+    refusals: dict[str, int] = Field(
+        {}, description="Calls that the kernel refused since the daemon started, by cause."
+    )
+    sees_all_processes: bool = Field(True, description="False in a PID namespace of its own.")
+    history_error: str | None = Field(None, description="Why jobs and refusals are not being stored.")
+
+
+class CgroupLimit(Output):
+    cgroup: str
+    device: str
+    resource: str
+    used: int
+    limit: int
 
 
 class HolderOnDevice(Output):
@@ -61,7 +82,8 @@ class HolderOnDevice(Output):
     mrs: int
     mr_bytes: int
     cgroup_current: dict[str, int] = Field(description="rdma.current of its whole cgroup. It counts DEVX objects too.")
-    cgroup_max: dict[str, int]
+    cgroup_max: dict[str, int] = Field(description="Of the limits over it, the one with least room for each resource.")
+    cgroup_limits: list[CgroupLimit] = Field([], description="Those limits, each with the cgroup that has it.")
 
 
 class Peaks(Output):
@@ -87,6 +109,8 @@ class Holder(Output):
     user: str | None
     command: str | None
     cgroup: str | None
+    job: str | None = None
+    job_cgroup: str | None = Field(None, description="The part of its cgroup's path that names the job.")
     unit: str | None
     slurm_job: str | None
     pod: str | None

@@ -9,9 +9,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from aiohttp.http import HttpProcessingError
+
 from rdmad.api.service import Service
 from rdmad.api.views import VERSION
 from rdmad.host import systemd
+from rdmad.protocol.paths import HISTORY_DIR, SYSTEM_SOCKET
 from rdmad.protocol.text import printable, split_address
 from rdmad.server import config_file, http_front, http_server, logs, sockets, varlink_front
 from rdmad.server.config_file import ConfigError, Settings
@@ -32,7 +35,13 @@ class Options:
     listen: str | None
     socket_path: Path | None
     state_dir: Path | None
+    history_dir: Path | None
     captured_sysfs: Path | None
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client that speaks no HTTP, or hangs up, has had its answer and deserves no traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | ConnectionError))
 
 
 async def _feed_watchdog(service: Service) -> None:
@@ -68,6 +77,7 @@ async def _reload(options: Options, at_start: Settings, service: Service, guard:
 
 async def run(options: Options, settings: Settings) -> None:
     config, loop = settings.config, asyncio.get_running_loop()
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     stop, reload_is_due = asyncio.Event(), asyncio.Event()
     for number, event in ((signal.SIGINT, stop), (signal.SIGTERM, stop), (signal.SIGHUP, reload_is_due)):
         loop.add_signal_handler(number, event.set)
@@ -77,7 +87,18 @@ async def run(options: Options, settings: Settings) -> None:
         socket_path = Path(listener.getsockname())
         state = files.enter_context(contextlib.closing(StateFolder(options.state_dir or socket_path.parent)))
         stored = await asyncio.to_thread(state.open)
-        service = Service(config, simulate=options.simulate, captured_sysfs=options.captured_sysfs, stored=stored)
+        # Made-up refusals must not get into the host's own history.
+        is_the_hosts = socket_path == SYSTEM_SOCKET and not (options.simulate or options.state_dir)
+        history_dir = options.history_dir or (HISTORY_DIR if is_the_hosts else state.path)
+        service = Service(
+            config,
+            simulate=options.simulate,
+            captured_sysfs=options.captured_sysfs,
+            stored=stored,
+            history_dir=history_dir,
+        )
+        if not service.monitor.sees_all_processes:
+            log.warning("rdmad is in a PID namespace of its own, and sees no holder outside it")
         service.books.events.taps.append(logs.log_event)
         metrics = Metrics(service)
         address = options.listen or config.http.listen

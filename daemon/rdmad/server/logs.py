@@ -4,8 +4,6 @@ import logging
 import os
 import time
 
-from aiohttp.http import HttpProcessingError
-
 from rdmad.protocol.events import Event
 from rdmad.protocol.text import printable
 
@@ -14,14 +12,16 @@ PERIOD_SECONDS = 10
 MAX_KINDS_OF_LINE = 256
 
 _SYSLOG_PRIORITY = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3, logging.CRITICAL: 2}
-_WARNINGS = frozenset({"fallback", "port_down", "device_removed", "device_resting", "offer_lapsed", "mads_dropped"})
-_ROUTINE = frozenset({"slabs_released", "holder_exited"})
+_WARNINGS = frozenset(
+    {"fallback", "port_down", "device_removed", "device_resting", "offer_lapsed", "mads_dropped", "refusal"}
+)
+_ROUTINE = frozenset({"slabs_released", "holder_exited", "memlock_wanted"})
 
 log = logging.getLogger("rdmad")
 
 
 class RateLimit(logging.Filter):
-    """Each kind of line has a limit of its own, so that a storm of one kind hides no other."""
+    """Each kind of line has a limit of its own, as have each user's refusals, so that a storm hides nothing else."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,18 +49,12 @@ class _Line(logging.Formatter):
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower()}: {text}"
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """A client that speaks no HTTP, or hangs up, has had its answer and deserves no traceback."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | ConnectionError))
-
-
 def set_up() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Line())
     handler.addFilter(RateLimit())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     log.setLevel(logging.INFO)
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
 
 
 def log_event(event: Event) -> None:
@@ -68,4 +62,4 @@ def log_event(event: Event) -> None:
         facts = event.model_dump(exclude={"kind", "device_id"}, exclude_none=True)
         text = " ".join(f"{name}={value!r}" for name, value in facts.items())
         level = logging.WARNING if event.kind in _WARNINGS else logging.INFO
-        log.log(level, "%s %s", event.kind, text, extra={"kind": event.kind})
+        log.log(level, "%s %s", event.kind, text, extra={"kind": (event.kind, event.uid)})

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from rdmad.protocol.paths import HISTORY_DIR
 from rdmad.protocol.text import printable, split_address
 from rdmad.server import config_file
 from rdmad.server.sockets import StartError
@@ -39,6 +40,12 @@ def _address(context: click.Context, parameter: click.Parameter, text: str | Non
 @click.option("--socket", type=_PATH, metavar="PATH", help="Default: /run/rdmad/rdmad.sock, or one of the user's own.")
 @click.option("--state-dir", type=_PATH, metavar="DIR", help="Where the books are stored. Default: beside the socket.")
 @click.option(
+    "--history-dir",
+    type=_PATH,
+    metavar="DIR",
+    help=f"For jobs and refusals. Default: {HISTORY_DIR} for the host's daemon, and else beside the books.",
+)
+@click.option(
     "--sysfs",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     metavar="DIR",
@@ -52,6 +59,7 @@ def main(
     listen: str | None,
     socket: Path | None,
     state_dir: Path | None,
+    history_dir: Path | None,
     sysfs: Path | None,
     check_config: bool,
 ) -> None:
@@ -73,7 +81,9 @@ def main(
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        asyncio.run(daemon.run(daemon.Options(config, simulate, listen, socket, state_dir, sysfs), settings))
+        asyncio.run(
+            daemon.run(daemon.Options(config, simulate, listen, socket, state_dir, history_dir, sysfs), settings)
+        )
     except StartError as error:
         sys.exit(f"rdmad: {printable(str(error))}")
     # All is closed. An ordinary exit would now wait for any thread that a stuck device holds.

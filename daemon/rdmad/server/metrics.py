@@ -1,5 +1,6 @@
 """Prometheus metrics. They come from running totals, so a scrape costs the same however many connections there are."""
 
+import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
@@ -15,6 +16,7 @@ from rdmad.protocol.text import printable
 from rdmad.server.port_metrics import PortMetrics
 
 MAX_HOLDER_SERIES = 20
+MAX_JOB_SERIES = 100
 
 Samples = Iterable[tuple[tuple[str, ...], float]]
 
@@ -57,6 +59,31 @@ class Metrics(Collector):
         yield from self._headroom()
         yield from self._memory()
         yield from self._mads()
+        yield from self._jobs()
+
+    def _jobs(self) -> Iterator[Metric]:
+        monitor = self._service.monitor
+        live = [kept.item for kept in monitor.jobs.live.values()]
+        yield family(
+            "jobs",
+            "Jobs that have used RDMA.",
+            ("state",),
+            [(("live",), len(live)), (("ended",), monitor.jobs.count() - len(live))],
+        )
+        largest = heapq.nlargest(MAX_JOB_SERIES, live, key=lambda job: (job.pinned_bytes, job.qps, job.connections))
+        objects = (
+            ((printable(job.id), kind), count)
+            for job in largest
+            for kind, count in (("qp", job.qps), ("cq", job.cqs), ("mr", job.mrs))
+        )
+        yield family("job_objects", f"Objects of the {MAX_JOB_SERIES} largest live jobs.", ("job_id", "kind"), objects)
+        pinned = (((printable(job.id),), job.pinned_bytes) for job in largest)
+        yield family("job_pinned_bytes", "Their pinned memory.", ("job_id",), pinned)
+        yield family(
+            "refusals_total", "Verbs calls that were refused.", ("call", "cause"), monitor.refusals.totals.items()
+        )
+        yield single("tracing", "1 while the kernel's refusals are recorded.", monitor.root.tracing()[0])
+        yield single("trace_records_lost_total", "Records that found no room.", monitor.root.records_lost)
 
     def _mads(self) -> Iterator[Metric]:
         mads = self._service.mads

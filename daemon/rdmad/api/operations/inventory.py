@@ -6,6 +6,7 @@ from rdmad.api import holder_views, views
 from rdmad.api.operations.table import Caller, Http, operation
 from rdmad.api.service import Service
 from rdmad.monitor.census import Entry
+from rdmad.monitor.rehearsal import made_up_trace
 from rdmad.protocol.base import ByName, Empty, NoParameters, Page
 from rdmad.protocol.devices import Device, DeviceQuery, Fault
 from rdmad.protocol.errors import Forbidden, NotFound
@@ -52,8 +53,8 @@ async def get_device(service: Service, caller: Caller, which: ByName) -> Device:
 @operation("ListHolders", Http("GET", "/v1/holders"))
 async def list_holders(service: Service, caller: Caller, query: HolderQuery) -> HolderPage:
     """Lists those who hold something, with or without rdmad, or the last ones that exited."""
-    await service.census.refresh()
-    entries = service.census.departed if query.state == "exited" else service.census.entries()
+    await service.monitor.census.refresh()
+    entries = service.monitor.census.departed if query.state == "exited" else service.monitor.census.entries()
     rows = [entry for entry in entries if _matches(entry, query)]
     return HolderPage.model_validate(views.page(rows, query, holder_views.holder))
 
@@ -74,8 +75,8 @@ def _matches(entry: Entry, query: HolderQuery) -> bool:
 @operation("GetHolder", Http("GET", "/v1/holders/{name}"), wrapper="holder")
 async def get_holder(service: Service, caller: Caller, which: ByName) -> Holder:
     """Shows one live holder."""
-    await service.census.refresh()
-    for entry in service.census.entries():
+    await service.monitor.census.refresh()
+    for entry in service.monitor.census.entries():
         if entry.name == which.name:
             return holder_views.holder(entry)
     raise NotFound(f"there is no holder {which.name}")
@@ -93,6 +94,8 @@ async def inject_fault(service: Service, caller: Caller, fault: Fault) -> Empty:
     service.simulator.inject(fault)
     if fault.kind == "mad_flood" and fault.mgmt_class:
         await service.mads.flood(device, fault.port, fault.mgmt_class, fault.count, fault.source_lid)
+    if fault.kind == "refuse":
+        service.monitor.add(made_up_trace(fault, device.name))
     if fault.id or device.stall != stall_before:
         service.books.events.publish(
             Event(

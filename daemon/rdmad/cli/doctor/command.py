@@ -4,19 +4,51 @@ import asyncio
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import click
 from rich.text import Text
 
 from rdmad.cli.common import cell, json_option, print_json, show
-from rdmad.policy.diagnosis import FINDING_IDS, diagnose, is_ignored
+from rdmad.policy.config import Config
+from rdmad.policy.diagnosis import diagnose
+from rdmad.policy.findings import FINDING_IDS, Finding, is_ignored
 from rdmad.protocol.errors import Error
 from rdmad.protocol.text import printable
 from rdmad.server.config_file import DEFAULT_PATH, ConfigError, load_config
 
 DEADLINE_SECONDS = 90
 COULD_NOT_CHECK = 2
+
+
+class _Outcome(NamedTuple):
+    findings: list[Finding]
+    scope: str
+    source: str
+    lines: list[str]  # For people, ahead of the findings.
+    more: dict[str, object]  # For scripts.
+    has_stuck_thread: bool = False
+
+
+async def _examine_host(config: Config, sysfs: Path | None, interval_seconds: float) -> _Outcome:
+    from rdmad.cli.doctor.evidence import gather  # It loads half of the daemon, which no other command needs.
+
+    evidence, source = await gather(config, sysfs, interval_seconds)
+    status = evidence.status
+    is_blind = status.tracing == "off" and not (status.simulated or sysfs)
+    why = status.tracing_detail if source == "the daemon" else "the daemon is not running"
+    lines = [f"A program that has died may not show here, as tracing is off: {why or 'the daemon has none'}.", ""]
+    findings, scope = diagnose(evidence, config.doctor), f"devices {len(evidence.devices)}"
+    return _Outcome(
+        findings, scope, source, lines * is_blind, {"tracing": status.tracing}, bool(evidence.stuck_devices)
+    )
+
+
+async def _examine_job(job_id: str) -> _Outcome:
+    from rdmad.cli.doctor import story
+
+    job, lines, findings = await story.of_job(job_id)
+    return _Outcome(findings, f"job {job.id}", "the daemon", [*lines, ""], {"job": job.model_dump()})
 
 
 def _give_up(why: str, as_json: bool) -> NoReturn:
@@ -35,40 +67,49 @@ def _give_up(why: str, as_json: bool) -> NoReturn:
     "--interval", type=click.FloatRange(0, 60), default=1, metavar="SECONDS", help="How long to watch the counters."
 )
 @click.option("--sysfs", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Examine a captured tree.")
+@click.option("--job", metavar="ID", help="Tell one job's story, even after it has ended. Such as slurm:106.")
 @json_option
 def doctor(
-    config_path: Path | None, ignore: tuple[str, ...], interval: float, sysfs: Path | None, as_json: bool
+    config_path: Path | None,
+    ignore: tuple[str, ...],
+    interval: float,
+    sysfs: Path | None,
+    job: str | None,
+    as_json: bool,
 ) -> None:
     """Find what stands in RDMA's way on this host, with or without a daemon.
 
     Exits 0 if it is healthy or has only warnings, 1 for a failure, and 2 if it could not be checked.
     """
-    from rdmad.cli.doctor.evidence import gather  # It loads half of the daemon, which no other command needs.
-
+    if job is not None and sysfs:
+        raise click.UsageError("--job asks the daemon, so it cannot go with --sysfs")
     try:
         config = load_config(config_path)
         ignored = [*config.doctor.ignore, *ignore]
         if unknown := [each for each in ignored if each.partition(":")[0] not in FINDING_IDS]:
             _give_up(f"no finding has the id {unknown[0]}; the ids are {', '.join(FINDING_IDS)}", as_json)
-        evidence, source = asyncio.run(asyncio.wait_for(gather(config, sysfs, interval), DEADLINE_SECONDS + interval))
+        examining = _examine_host(config, sysfs, interval) if job is None else _examine_job(job)
+        outcome = asyncio.run(asyncio.wait_for(examining, DEADLINE_SECONDS + interval))
     except (ConfigError, Error, OSError) as error:
         _give_up(str(error) or "the host did not answer in time", as_json)
-    found = diagnose(evidence, config.doctor)
-    findings = [finding for finding in found if not is_ignored(finding, ignored)]
-    result = findings[0].severity if findings else "ok"
+    findings = [finding for finding in outcome.findings if not is_ignored(finding, ignored)]
+    result, passed_over = findings[0].severity if findings else "ok", len(outcome.findings) - len(findings)
     if as_json:
         items = [finding._asdict() for finding in findings]
-        print_json({"result": result, "source": source, "findings": items, "ignored": len(found) - len(findings)})
+        print_json(
+            {"result": result, "source": outcome.source, "findings": items, "ignored": passed_over} | outcome.more
+        )
     else:
+        show(*outcome.lines)
         for finding in findings:
             heading = Text.assemble(
                 cell(finding.severity), " ", (f"{finding.id}: {printable(finding.subject)}", "bold")
             )
             show(heading, f"  {finding.evidence}", f"  Fix: {finding.fix}", "")
-        counts = f"devices {len(evidence.devices)}, findings {len(findings)}, ignored {len(found) - len(findings)}"
-        show(Text.assemble(cell(result), printable(f": {counts}. Checked through {source}.")))
-    if evidence.stuck_devices:
-        # A thread is still inside the kernel, and an ordinary exit would wait for it.
+        counts = f"{outcome.scope}, findings {len(findings)}, ignored {passed_over}"
+        show(Text.assemble(cell(result), printable(f": {counts}. Checked through {outcome.source}.")))
+    if outcome.has_stuck_thread:
+        # It is still inside the kernel, and an ordinary exit would wait for it.
         sys.stdout.flush()
         os._exit(result == "failure")
     sys.exit(int(result == "failure"))

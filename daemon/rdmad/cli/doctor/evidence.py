@@ -3,6 +3,7 @@
 import asyncio
 import time
 from pathlib import Path
+from typing import Any
 
 from rdmad.api import holder_views, views
 from rdmad.api.service import Service
@@ -14,17 +15,26 @@ from rdmad.devices.scanner import LIVE_SYSFS
 from rdmad.host import sysfs
 from rdmad.policy.config import Config
 from rdmad.policy.diagnosis import Evidence, Host
+from rdmad.policy.findings import RECENT_SECONDS
 from rdmad.protocol.devices import Device
+from rdmad.protocol.jobs import RefusedCall
 from rdmad.protocol.usage import Holder, Status
 
-Inventory = tuple[Status, list[Device], list[Holder]]
+Inventory = tuple[Status, list[Device], list[Holder], list[RefusedCall]]
+
+
+async def refusals(**filters: Any) -> list[RefusedCall]:
+    return [RefusedCall.model_validate(each) for each in (await list_all("ListRefusals", **filters))["items"]]
 
 
 async def _from_daemon() -> Inventory:
     status = Status.model_validate((await call("GetStatus"))["status"])
     devices = [Device.model_validate(each) for each in (await list_all("ListDevices"))["items"]]
     pages = [await list_all("ListHolders", state=state) for state in ("live", "exited")]
-    return status, devices, [Holder.model_validate(each) for page in pages for each in page["items"]]
+    holders = [Holder.model_validate(each) for page in pages for each in page["items"]]
+    # A daemon of release 0.1.0 says nothing of tracing, and has no refusals to list.
+    recent = await refusals(since=time.time() - RECENT_SECONDS) if status.tracing_detail else []
+    return status, devices, holders, recent
 
 
 async def _from_host(config: Config, captured: Path | None) -> Inventory:
@@ -32,9 +42,12 @@ async def _from_host(config: Config, captured: Path | None) -> Inventory:
     await service.run_until(service.ready)
     if service.scanner and service.scanner.failure:
         raise OSError(f"cannot list the RDMA devices: {service.scanner.failure}")
-    await service.census.refresh(however_fresh=True)
+    census = service.monitor.census
+    await census.refresh(however_fresh=True)
     devices = [views.device(service.broker, booked) for booked in service.books.devices.values()]
-    return service.status(), devices, [holder_views.holder(entry) for entry in service.census.entries()]
+    # This service is not the daemon, and its quotas and its root helper are nobody's.
+    status = service.status().model_copy(update={"quotas": [], "sees_all_processes": True})
+    return status, devices, [holder_views.holder(entry) for entry in census.entries()], []
 
 
 async def _watch_counters(evidence: Evidence, root: Path) -> None:
@@ -62,15 +75,15 @@ async def _watch_counters(evidence: Evidence, root: Path) -> None:
 async def gather(config: Config, captured: Path | None, interval_seconds: float) -> tuple[Evidence, str]:
     """Also says where the evidence came from."""
     try:
-        status, devices, holders = await (_from_host(config, captured) if captured else _from_daemon())
+        status, devices, holders, recent = await (_from_host(config, captured) if captured else _from_daemon())
         source = f"the captured tree {captured}" if captured else f"the daemon{' (simulated)' * status.simulated}"
     except NoDaemon as error:
-        status, devices, holders = await _from_host(config, None)
+        status, devices, holders, recent = await _from_host(config, None)
         source = f"the host alone ({error})"
     facts = Host()
     if not captured and not status.simulated:
         real = [device for device in devices if device.index is not None]
         facts = await asyncio.to_thread(host.examine, real, {holder.unit for holder in holders if holder.unit})
-    evidence = Evidence(time.time(), status, devices, holders, facts, {}, [], interval_seconds)
+    evidence = Evidence(time.time(), status, devices, holders, facts, {}, [], interval_seconds, recent)
     await _watch_counters(evidence, captured or LIVE_SYSFS)
     return evidence, source

@@ -7,9 +7,11 @@ import stat
 import subprocess
 from pathlib import Path
 
+from rdmad.cli.doctor import launchers
 from rdmad.host import cgroups, process, sysfs
-from rdmad.policy.diagnosis import CgroupUse, Host
+from rdmad.policy.diagnosis import Host
 from rdmad.protocol.devices import Device
+from rdmad.protocol.usage import CgroupLimit
 
 SYSTEMCTL_SECONDS = 5
 MAX_UNITS_ASKED = 256
@@ -46,15 +48,9 @@ def _unit_memlock_bytes(units: set[str]) -> dict[str, int | None]:
     return limits
 
 
-def _cgroup_use() -> list[CgroupUse]:
-    uses = []
-    for cgroup in cgroups.with_controller(cgroups.ROOT):
-        current = cgroups.read_table(cgroups.ROOT, cgroup, "rdma.current")
-        for device, limits in cgroups.read_table(cgroups.ROOT, cgroup, "rdma.max").items():
-            for resource, limit in limits.items():
-                if limit is not None:
-                    uses.append(CgroupUse(cgroup, device, resource, current.get(device, {}).get(resource) or 0, limit))
-    return uses
+def _cgroup_use() -> list[CgroupLimit]:
+    root = cgroups.rdma_root(cgroups.ROOT)
+    return [limit for cgroup in cgroups.with_controller(root) for limit in cgroups.limits_of(root, cgroup)]
 
 
 def _free_blocks_by_order() -> list[int]:
@@ -93,6 +89,7 @@ def examine(devices: list[Device], units: set[str]) -> Host:
         own_memlock_bytes=process.read_facts(os.getpid()).memlock_bytes,
         unit_memlock_bytes=_unit_memlock_bytes(units),
         cgroups=_cgroup_use(),
+        launchers=launchers.running(),
         free_blocks_by_order=_free_blocks_by_order(),
     )
     if devices:

@@ -189,7 +189,7 @@ function deviceCard(device) {
 }
 
 const workload = (holder) => (holder.slurm_job && `Slurm job ${holder.slurm_job}`) ||
-  (holder.pod && `pod ${holder.pod}`) || holder.unit;
+  (holder.pod && `pod ${holder.pod}`) || holder.job?.replace(/^unit:/, "") || holder.unit;
 
 function holderName(holder) {
   const origin = holder.kind === "http" ? "over HTTP" : holder.command && holder.name;

@@ -1,0 +1,36 @@
+"""What tracing adds to making a QP and to registering memory, in a C program. The baseline has the probes disarmed."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness import Line
+from tests.support.daemon import BIN, eventually
+
+CALLS = 1500
+START_SECONDS = 360
+
+
+def _microseconds(switch: Path, armed: bool, column: int) -> float:
+    switch.write_text(str(int(armed)))
+    return float(subprocess.check_output(["build/guest/verbs_user", "time", str(CALLS)]).split()[column])
+
+
+def lines() -> Iterator[Line]:
+    folder = Path(tempfile.mkdtemp())
+    subprocess.run(["mount", "-t", "debugfs", "none", tempfile.mkdtemp(dir=folder)], check=True)
+    (switch,), log = folder.glob("*/kprobes/enabled"), folder / "log"
+    with (
+        log.open("w") as output,
+        subprocess.Popen([BIN / "rdmad-root", "--socket", folder / "absent"], stderr=output) as root,
+    ):
+        try:
+            eventually(lambda: "tracing is on" in log.read_text(), START_SECONDS)
+            for column, what in enumerate(("making a QP", "registering 64 KiB")):
+                traced, untraced = (partial(_microseconds, switch, armed, column) for armed in (True, False))
+                yield Line(f"Guest: {what}, with tracing", "µs", traced, untraced, 1.1, 1.03)
+        finally:
+            switch.write_text("1")
+            root.terminate()

@@ -1,0 +1,57 @@
+"""The programs that start jobs, and the memlock limit that each will hand down. All of it blocks."""
+
+import contextlib
+import json
+import re
+import tomllib
+from pathlib import Path
+
+from rdmad.host import process, sysfs
+from rdmad.policy.job_findings import LAUNCHER_FIXES, HandedDown
+
+DOCKER_CONFIG = Path("/etc/docker/daemon.json")
+CRIO_FOLDER = Path("/etc/crio")
+
+
+def _from_ulimits(settings: list[str], limit_bytes: int | None) -> int | None:
+    """Each is like memlock=SOFT:HARD, where -1 is no limit. The last one holds."""
+    for soft in re.findall(r"\bmemlock=(-?\d+)", " ".join(settings)):
+        limit_bytes = int(soft) if int(soft) >= 0 else None
+    return limit_bytes
+
+
+def _docker_ulimits(pid: int) -> list[str]:
+    settings = [sysfs.read(f"/proc/{pid}/cmdline") or ""]
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        settings.append(f"memlock={json.loads(DOCKER_CONFIG.read_bytes())['default-ulimits']['memlock']['Soft']}")
+    return settings
+
+
+def _crio_ulimits() -> list[str]:
+    settings: list[str] = []
+    for path in [CRIO_FOLDER / "crio.conf", *sorted(CRIO_FOLDER.glob("crio.conf.d/*"))]:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            settings = [*map(str, tomllib.loads(path.read_text())["crio"]["runtime"]["default_ulimits"])]
+    return settings
+
+
+def running() -> list[HandedDown]:
+    """Only root's, since anybody can name a process slurmd."""
+    pids = [int(name) for name in sysfs.names_in("/proc") if name.isdecimal()]
+    facts = {pid: process.read_facts(pid) for pid in pids if sysfs.read(f"/proc/{pid}/comm") in LAUNCHER_FIXES}
+    found = {each.command: (pid, each.memlock_limit_bytes) for pid, each in facts.items() if each.uid == 0}
+    handed_down = []
+    for name, (pid, limit_bytes) in found.items():
+        if name == "dockerd":
+            # Its containers are containerd's children.
+            limit_bytes = _from_ulimits(_docker_ulimits(pid), found.get("containerd", (pid, limit_bytes))[1])
+        elif name == "crio":
+            limit_bytes = _from_ulimits(_crio_ulimits(), limit_bytes)
+        elif name == "containerd" and "dockerd" in found and not _has_kubelet(pids):
+            continue
+        handed_down.append(HandedDown(name or "", limit_bytes))
+    return handed_down
+
+
+def _has_kubelet(pids: list[int]) -> bool:
+    return any(sysfs.read(f"/proc/{pid}/comm") == "kubelet" for pid in pids)

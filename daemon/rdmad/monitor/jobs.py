@@ -1,0 +1,170 @@
+"""The jobs that use RDMA or have used it, with their peaks."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
+
+from rdmad.host import cgroups, pods
+from rdmad.monitor.census import Entry
+from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
+from rdmad.policy.fair_table import FairTable
+from rdmad.policy.jobs import JobName, job_of, short_id
+from rdmad.protocol.errors import Conflict
+from rdmad.protocol.jobs import Job
+from rdmad.protocol.usage import Peaks
+
+MAX_JOBS = 5000
+# How stale a live job's `last_seen` may be on disk. After a crash, that stands for its end.
+STORE_EVERY_SECONDS = 300
+
+_FIGURES = ("holders", "connections", "qps", "cqs", "mrs", "pinned_bytes")
+_NO_PEAKS = Peaks.model_validate(dict.fromkeys(Peaks.model_fields, 0))
+
+
+class Member(NamedTuple):
+    """A process of a job."""
+
+    uid: int | None
+    user: str | None
+    command: str | None
+    pod_name: str | None = None
+
+
+def _figures_now(entry: Entry) -> Counter[str]:
+    objects = sum(entry.seen.objects.values(), Counter[str]()) if entry.seen else Counter[str]()
+    return Counter(
+        holders=1,
+        connections=len(entry.managed.bookings) if entry.managed else 0,
+        locked_bytes=entry.managed.account.locked_bytes if entry.managed else 0,
+        qps=objects["qp"],
+        cqs=objects["cq"],
+        mrs=objects["mr"],
+        mr_bytes=objects["mr_bytes"],
+        pinned_bytes=entry.facts.pinned_bytes,
+    )
+
+
+def _member(entry: Entry) -> Member:
+    return Member(entry.facts.uid, entry.facts.user, entry.facts.command)
+
+
+class Jobs:
+    def __init__(self, history: History) -> None:
+        self.live: dict[str, Kept[Job]] = {}
+        self._history = history
+        self._table: FairTable[str, Kept[Job]] = FairTable(MAX_JOBS)
+
+    def restore(self) -> None:
+        for kept in sorted(self._history.loaded(Job), key=lambda each: each.item.last_seen):
+            self._put(kept)
+
+    def in_state(self, state: str) -> list[Kept[Job]]:
+        return sorted((each for each in self._table.values() if each.item.state == state), key=lambda each: each.serial)
+
+    def count(self) -> int:
+        return len(self._table)
+
+    def find(self, text: str) -> Job | None:
+        """By its id, with or without the kind; by its short id; or by a pod's name."""
+        if kept := self._table.get(text):
+            return kept.item
+        found = [
+            job
+            for job in (each.item for each in self._table.values())
+            if any(text in (each, each.partition(":")[2]) for each in (job.id, short_id(job.id)))
+            or (job.id.startswith("pod:") and text == job.name)
+        ]
+        if len(found) > 1:
+            raise Conflict(f"{len(found)} jobs fit {text}, such as {found[-1].id} and {found[-2].id}; give one's id")
+        return found[0] if found else None
+
+    def _put(self, kept: Kept[Job]) -> None:
+        job = kept.item
+        if job.state == "live":
+            self.live[job.id] = kept
+        else:
+            self.live.pop(job.id, None)
+        if evicted := self._table.put(job.uid, job.id, kept):
+            self.live.pop(evicted.item.id, None)
+            self._history.delete(evicted)
+
+    def _change(self, kept: Kept[Job], **changes: Any) -> None:
+        before, kept.item = kept.item, kept.item.model_copy(update=changes)
+        is_due = before.last_seen // STORE_EVERY_SECONDS != kept.item.last_seen // STORE_EVERY_SECONDS
+        if is_due or any(getattr(before, key) != changes[key] for key in changes.keys() - {"last_seen", *_FIGURES}):
+            self._history.save(kept)
+        self._put(kept)
+
+    def note(self, name: JobName, member: Member, at: float, figures: Counter[str], refusals: int = 0) -> Kept[Job]:
+        """The job was alive at this time, and held at least this much."""
+        if not (kept := self._table.get(name.id)):
+            fields = {
+                "id": name.id,
+                "name": "",
+                "user": None,
+                "uid": None,
+                "state": "live",
+                "cgroup": "",
+                "refusals": 0,
+            }
+            job = Job.model_validate(fields | {"first_seen": at, "last_seen": at, "peak": _NO_PEAKS})
+            kept = Kept(self._history.next_serial(), job)
+        job = kept.item
+        has_pod_name = job.id.startswith("pod:") and "/" in job.name
+        self._change(
+            kept,
+            state="live",
+            cgroup=name.cgroup,
+            name=member.pod_name or (job.name if has_pod_name else member.command or job.name),
+            uid=member.uid,
+            user=member.user,
+            last_seen=max(at, job.last_seen),
+            peak=job.peak.model_copy(update={key: figures[key] for key, peak in job.peak if figures[key] > peak}),
+            refusals=job.refusals + refusals,
+        )
+        return kept
+
+    def note_departure(self, entry: Entry) -> None:
+        """A holder of grants may have come and gone between two surveys."""
+        if (holder := entry.managed) and (name := job_of(entry.facts.place.vouched)):
+            peaks = Counter(connections=holder.peak_connections, locked_bytes=holder.peak_locked_bytes)
+            self.note(name, _member(entry), time.time(), peaks)
+
+    async def update(self, entries: list[Entry]) -> None:
+        now = time.time()
+        by_job: dict[str, list[tuple[JobName, Entry]]] = defaultdict(list)
+        for entry in entries:
+            if name := job_of(entry.facts.place.vouched):
+                by_job[name.id].append((name, entry))
+        for members in by_job.values():
+            figures = Counter[str]()
+            for _, entry in members:
+                figures.update(_figures_now(entry))
+            name, latest = members[-1]
+            self._change(self.note(name, _member(latest), now, figures), **{key: figures[key] for key in _FIGURES})
+        if self.live:
+            await self._ask_the_host({key: kept.item for key, kept in self.live.items() if key not in by_job}, now)
+
+    async def _ask_the_host(self, idle: dict[str, Job], now: float) -> None:
+        """A job that holds nothing just now, as between two steps, lives for as long as its cgroup has a process."""
+        has_pods = any(key.startswith("pod:") for key in self.live)
+
+        def look() -> tuple[set[str], dict[str, str]]:
+            running = {key for key, job in idle.items() if cgroups.is_populated(cgroups.ROOT, job.cgroup)}
+            return running, pods.pod_names() if has_pods else {}
+
+        running, pod_names = await asyncio.to_thread(look)
+        for uid, pod_name in pod_names.items():
+            if kept := self.live.get(f"pod:{uid}"):
+                self._change(kept, name=pod_name)
+        for key, job in idle.items():
+            # It may have been heard of again meanwhile.
+            if (kept := self.live.get(key)) and kept.item.last_seen == job.last_seen:
+                outcome = {"last_seen": now} if key in running else {"state": "ended"}
+                self._change(kept, **dict.fromkeys(_FIGURES, 0), **outcome)
+
+    def expire(self, now: float) -> None:
+        for kept in [each for each in self._table.values() if each.item.last_seen < now - MAX_AGE_SECONDS]:
+            self.live.pop(kept.item.id, None)
+            self._history.delete(self._table.pop(kept.item.id))

@@ -1,0 +1,133 @@
+"""The calls that the kernel has refused, each with its cause and its fix."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
+from rdmad.policy.causes import Cause, detail_of
+from rdmad.policy.fair_table import FairTable
+from rdmad.protocol.base import errno_name
+from rdmad.protocol.events import Event
+from rdmad.protocol.jobs import RefusedCall
+from rdmad.protocol.traces import Trace
+
+MAX_REFUSALS = 5000
+# Many pods run as one user, so a job is bounded too.
+MAX_REFUSALS_OF_ONE_JOB = 500
+# The same failure in the same process within this time is a repeat.
+REPEAT_SECONDS = 600
+# A holder's report and the kernel's record of one failure come by different ways, in either order.
+REPORT_SECONDS = 5
+MAX_REPORTS_REMEMBERED = 1024
+
+Key = tuple[object, ...]
+
+
+def _key(call: RefusedCall) -> Key:
+    return call.pid, call.uid, call.command, call.job, call.device, call.call, call.errno, call.cause
+
+
+def _group(call: RefusedCall) -> str | int:
+    return call.job or call.uid
+
+
+class Refusals:
+    def __init__(self, history: History, publish: Callable[[Event], None]) -> None:
+        self.totals: Counter[tuple[str, str]] = Counter()  # By call and cause, since the daemon started.
+        self._history, self._publish = history, publish
+        self._table: FairTable[int, Kept[RefusedCall]] = FairTable(MAX_REFUSALS)
+        self._by_group: dict[str | int, dict[int, Kept[RefusedCall]]] = {}
+        self._latest: dict[Key, Kept[RefusedCall]] = {}
+        self._by_pid: dict[int | None, dict[int, Kept[RefusedCall]]] = {}
+        self._reports: dict[tuple[int, str], float] = {}
+
+    def restore(self) -> None:
+        for kept in self._history.loaded(RefusedCall):
+            self._enter(kept)
+
+    def of_job(self, job_id: str | None) -> Iterable[Kept[RefusedCall]]:
+        """Oldest first. With no id, all of them."""
+        return self._table.values() if job_id is None else self._by_group.get(job_id, {}).values()
+
+    def add(self, trace: Trace, job_id: str | None, cause: Cause, *, simulated: bool) -> None:
+        error = errno_name(trace.errno or 0)
+        call = RefusedCall(
+            time=trace.time,
+            first_time=trace.time,
+            job=job_id,
+            simulated=simulated,
+            errno=error,
+            cause=cause.reason,
+            size_bytes=trace.pinning.size_bytes if trace.pinning else None,
+            limit=cause.limit,
+            limit_value=cause.limit_value,
+            limit_used=cause.limit_used,
+            handled=abs(trace.time - self._reports.get((trace.pid or 0, error), 0)) < REPORT_SECONDS,
+            detail=detail_of(trace, cause),
+            fix=cause.fix,
+            **{
+                key: getattr(trace, key)
+                for key in ("count", "pid", "command", "user", "uid", "cgroup", "device", "call")
+            },
+        )
+        self.totals[call.call, call.cause] += call.count
+        kept = self._latest.get(_key(call))
+        if kept and call.time < kept.item.time + REPEAT_SECONDS:
+            # The first one's figures stay, since it is the one that the program tripped over.
+            later = {"time": max(call.time, kept.item.time), "count": kept.item.count + call.count}
+            kept.item = kept.item.model_copy(update=later | {"handled": call.handled})
+            self._history.save(kept)
+            self._table.put(call.uid, kept.serial, kept)
+            return
+        self._history.save(kept := Kept(self._history.next_serial(), call))
+        self._enter(kept)
+        self._publish(
+            Event(
+                kind="refusal",
+                holder=f"pid:{call.pid}" if call.pid else f"uid:{call.uid}",
+                reason=call.cause,
+                **call.model_dump(include={"device", "uid", "command", "job", "detail", "fix"}),
+            )
+        )
+
+    def note_report(self, pid: int, error_number: int) -> None:
+        """A holder has told the broker of a failed call, and so goes down the ladder or does without."""
+        key, now = (pid, errno_name(error_number)), time.time()
+        self._reports.pop(key, None)
+        self._reports[key] = now
+        if len(self._reports) > MAX_REPORTS_REMEMBERED:
+            del self._reports[next(iter(self._reports))]
+        for kept in self._by_pid.get(pid, {}).values():
+            if kept.item.errno == key[1] and now - kept.item.time < REPORT_SECONDS and not kept.item.handled:
+                kept.item = kept.item.model_copy(update={"handled": True})
+                self._history.save(kept)
+
+    def _enter(self, kept: Kept[RefusedCall]) -> None:
+        call = kept.item
+        self._latest[_key(call)] = kept
+        self._by_pid.setdefault(call.pid, {})[kept.serial] = kept
+        (group := self._by_group.setdefault(_group(call), {}))[kept.serial] = kept
+        if len(group) > MAX_REFUSALS_OF_ONE_JOB:
+            self._forget(self._table.pop(next(iter(group))))
+        if evicted := self._table.put(call.uid, kept.serial, kept):
+            self._forget(evicted)
+
+    def _forget(self, kept: Kept[RefusedCall]) -> None:
+        call = kept.item
+        if self._latest.get(_key(call)) is kept:
+            del self._latest[_key(call)]
+        _remove(self._by_pid, call.pid, kept.serial)
+        _remove(self._by_group, _group(call), kept.serial)
+        self._history.delete(kept)
+
+    def expire(self, now: float) -> None:
+        for kept in [each for each in self._table.values() if each.item.time < now - MAX_AGE_SECONDS]:
+            self._forget(self._table.pop(kept.serial))
+
+
+def _remove(index: dict[Any, dict[int, Kept[RefusedCall]]], key: object, serial: int) -> None:
+    del index[key][serial]
+    if not index[key]:
+        del index[key]

@@ -1,0 +1,68 @@
+"""What rdmad-root tells the daemon."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rdmad.protocol.base import Errno, Id, Input
+
+MAX_TRACES_IN_ONE_REPORT = 64
+MAX_HIERARCHIES = 16
+MAX_PATH_CHARACTERS = 1024
+
+Number = Annotated[int, Field(strict=True, ge=0, lt=1 << 64)]
+CgroupPath = Annotated[str, Field(max_length=MAX_PATH_CHARACTERS)]
+
+
+class Queues(Input):
+    """The sizes that a call asked for. A CQ's and an SRQ's entries are in `recv_wr`."""
+
+    send_wr: Number = 0
+    recv_wr: Number = 0
+    sge: Number = 0
+    inline: Number = 0
+
+
+class Pinning(Input):
+    """The last memory that a call tried to pin."""
+
+    size_bytes: Number
+    needed_bytes: Number = Field(description="In whole pages.")
+    limit_bytes: Number | None = Field(None, description="Null: no limit binds it.")
+    hard_limit_bytes: Number | None = None
+
+
+class FullCgroup(Input):
+    cgroup: CgroupPath
+    resource: Id
+    limit: Number
+    used: Number
+
+
+class Trace(Input):
+    """A device that a process has opened, or a call of its that failed, as the kernel saw it at that moment."""
+
+    time: float = Field(allow_inf_nan=False)
+    pid: Number | None = None
+    uid: Number
+    user: Id | None = None
+    command: Id | None = None
+    cgroup: CgroupPath | None = None
+    vouched_cgroups: list[CgroupPath] = Field([], max_length=MAX_HIERARCHIES, description="As far as root named them.")
+    pod_name: str | None = Field(None, max_length=400)
+    device: Id | None = None
+    call: Id
+    errno: Errno | None = None
+    count: Number = 1
+    pinned_bytes: Number = 0
+    queues: Queues | None = None
+    pinning: Pinning | None = None
+    full_cgroup: FullCgroup | None = None
+
+
+class RootReport(Input):
+    tracing: Literal["on", "off"]
+    tracing_detail: str = Field(max_length=1000)
+    traces: list[Trace] = Field([], max_length=MAX_TRACES_IN_ONE_REPORT)
+    lost: Number = Field(0, description="Records that found no room since the last report.")
+    memlock_done: list[Number] = Field([], max_length=4096, description="The pids whose limit it has seen to.")

@@ -1,0 +1,49 @@
+"""The `rdmad-root` command."""
+
+import asyncio
+import os
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+
+import click
+
+from rdmad.protocol.paths import SYSTEM_SOCKET
+from rdmad.protocol.text import printable
+from rdmad.root import memlock
+from rdmad.root.reporter import Reporter
+from rdmad.root.tracer import Tracer
+from rdmad.server import config_file, logs
+
+_PATH = click.Path(path_type=Path)
+
+
+async def _run(socket: Path, config: Path | None) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    reporter = Reporter(socket, partial(memlock.raise_limit, config))
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(each.run()) for each in (reporter, Tracer(reporter.set_state, reporter.add))]
+        await stop.wait()
+        for task in tasks:
+            task.cancel()
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--socket", type=_PATH, metavar="PATH", default=SYSTEM_SOCKET, show_default=True, help="The daemon's.")
+@click.option("--config", type=_PATH, metavar="FILE", help=f"Default: {config_file.DEFAULT_PATH}, if it exists.")
+@click.version_option(package_name="rdmad")
+def main(socket: Path, config: Path | None) -> None:
+    """The privileged part of rdmad. It traces the calls that the kernel refuses, and raises memlock limits."""
+    try:
+        config_file.load_config(config)
+    except config_file.ConfigError as error:
+        click.echo(f"rdmad-root: {printable(str(error))}", err=True)
+        sys.exit(2)
+    if os.geteuid() != 0:
+        sys.exit("rdmad-root: it must run as root")
+    logs.set_up()
+    asyncio.run(_run(socket, config))

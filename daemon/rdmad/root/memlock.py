@@ -1,0 +1,27 @@
+"""Raises a process's memlock limit to what a quota gives it. The daemon only names the process."""
+
+import logging
+import resource
+from pathlib import Path
+
+from rdmad.broker.records import identity_of
+from rdmad.host import process
+from rdmad.policy.quotas import memlock_bytes_for
+from rdmad.protocol.text import size_text
+from rdmad.server.config_file import ConfigError, load_config
+
+log = logging.getLogger(__name__)
+
+
+def raise_limit(config_path: Path | None, pid: int) -> None:
+    """Blocks. The config is read anew, so that it needs no reload."""
+    try:
+        quotas, facts = load_config(config_path).quota, process.read_facts(pid)
+        wanted_bytes = memlock_bytes_for(quotas, identity_of(facts), process.host_memory_bytes())
+        before = resource.prlimit(pid, resource.RLIMIT_MEMLOCK)
+        soft, hard = (each if each < 0 else max(each, wanted_bytes) for each in before)  # Negative is no limit.
+        if (soft, hard) != before and facts.started and process.start_time(pid) == facts.started:
+            resource.prlimit(pid, resource.RLIMIT_MEMLOCK, (soft, hard))
+            log.info("raised the memlock limit of pid %d (%s) to %s", pid, facts.command, size_text(wanted_bytes))
+    except (ConfigError, OSError, OverflowError) as error:
+        log.warning("cannot raise the memlock limit of pid %d: %s", pid, error)

@@ -1,0 +1,221 @@
+"""The bpftrace program.
+
+A refused process is often dead within milliseconds, so all that explains its refusal is read in the kernel. Only calls
+that make objects are probed.
+
+`%{type.member}` stands for an offset from the kernel's BTF. bpftrace could follow the types itself, but takes several
+times as long to start then. The few bare offsets are in structs of the RDMA modules, which may have no BTF.
+"""
+
+import re
+import resource
+from collections.abc import Callable
+
+# What the program calls an object is its number in `enum uverbs_default_objects`, plus one.
+CALLS = {
+    1: "ibv_open_device",
+    2: "ibv_alloc_pd",
+    4: "ibv_create_cq",
+    5: "ibv_create_qp",
+    6: "ibv_create_srq",
+    7: "ibv_create_ah",
+    8: "ibv_reg_mr",
+    9: "ibv_alloc_mw",
+}
+OTHER_CALL = "driver_object"  # Such as those of DEVX.
+
+# In each second, for each user and errno. For root that is for each cgroup, since most pods run as root.
+MAX_RECORDS = 64
+MAX_NAME_BYTES = 160
+MAX_CGROUP_DEPTH = 16
+
+NEEDED_SYMBOLS = frozenset({"alloc_begin_idr_uobject", "ib_init_ucontext"})
+_HANDLERS = re.compile(
+    r"ib_uverbs_(get_context|alloc_pd|(re)?reg_mr|(ex_)?create_(cq|qp)|create_x?srq|open_qp"
+    r"|handler_UVERBS_METHOD_(GET_CONTEXT|(CQ|QP|SRQ)_CREATE|REG_MR|REG_DMABUF_MR|DM_MR_REG))"
+)
+_CQ_MAKERS = re.compile(r"(mlx[45]_ib|mana_ib|irdma|bnxt_re|efa|erdma|hns_roce|pvrdma|rvt|rxe|siw)_create_cq")
+
+_ALWAYS = """
+// arg0 is a struct uverbs_api_object, and this is its id.
+kprobe:alloc_begin_idr_uobject { @object[tid] = (uint64)*(uint32 *)(arg0 + 20) + 1; }
+kprobe:ib_init_ucontext { @object[tid] = (uint64)1; }
+
+%{handlers} {
+  $object = @object[tid];
+  $errno = (uint64)(0 - retval) & 0xffffffff;
+  if ($object == 1 || ($object != 0 && $errno != 0)) {
+    %{report}
+  }
+  %{forget}
+}
+
+// Repeats are counted in two maps in turn, so that none is lost between the printing and the clearing.
+interval:s:1 {
+  @turn = 1 - @turn;
+  if (@turn) { print(@repeats0); clear(@repeats0); } else { print(@repeats1); clear(@repeats1); }
+  clear(@seen);
+  clear(@spent);
+  if (!@is_ready) { @is_ready = 1; printf("ready"); }
+}
+
+// A malformed call leaves its entries behind.
+interval:s:60 { %{clear} }
+"""
+
+_CHARGES = """
+kprobe:rdmacg_try_charge /@object[tid]/ { @charge[tid] = ((uint64)arg1, (uint64)arg2); }
+
+// The newer calls are charged before their handler is reached. Some kinds of object have no handler that is probed.
+kretprobe:rdmacg_try_charge {
+  $object = @object[tid];
+  $errno = (uint64)(0 - retval) & 0xffffffff;
+  if ($object != 0 && $errno != 0) {
+    %{report_with_full_cgroup}
+  }
+  if ($errno != 0 || $object == 7 || $object > 8) {
+    %{forget}
+  }
+}
+"""
+
+_FULL_CGROUP = """
+$css = *(uint64 *)($set + %{css_set.subsys} + 8 * %{cgroup_subsys_id.rdma_cgrp_id});
+$charged = @charge[tid];
+$device = $charged.0;
+$resource = $charged.1;
+$up = 0;
+while ($up < %{max_depth} && $css != 0) {
+  $head = $css + %{rdma_cgroup.rpools};
+  $node = *(uint64 *)$head;
+  $pools = 0;
+  while ($pools < 32 && $node != $head) {
+    $pool = $node - %{rdmacg_resource_pool.cg_node};
+    if (*(uint64 *)($pool + %{rdmacg_resource_pool.device}) == $device) { break; }
+    $node = *(uint64 *)$node;
+    $pools++;
+  }
+  $counts = $node - %{rdmacg_resource_pool.cg_node} + %{rdmacg_resource_pool.resources} + 8 * $resource;
+  if ($pools < 32 && $node != $head && *(uint32 *)($counts + 4) >= *(uint32 *)$counts) {
+    $full = *(uint64 *)($css + %{cgroup_subsys_state.cgroup});
+    printf("full %d %d %d %d %d %d", tid, *(int32 *)(*(uint64 *)($full + %{cgroup.root}) + %{cgroup_root.hierarchy_id}),
+      *(int32 *)($full + %{cgroup.level}), $resource, *(uint32 *)$counts, *(uint32 *)($counts + 4));
+    break;
+  }
+  $css = *(uint64 *)($css + %{cgroup_subsys_state.parent});
+  $up++;
+}
+"""
+
+# The verifier goes through this once for each probe, so it is written out only for the hierarchies that the host has.
+_PATH = """
+$hierarchy = *(int32 *)(*(uint64 *)($cgroup + %{cgroup.root}) + %{cgroup_root.hierarchy_id});
+$steps = 0;
+while ($steps < %{max_depth}) {
+  $level = *(int32 *)($cgroup + %{cgroup.level});
+  if ($level == 0) { break; }
+  $folder = *(uint64 *)($cgroup + %{cgroup.kn});
+  // With no attributes it is root's, and the failed read gives 0.
+  printf("cgroup %d %d %d %u %d %s", tid, $hierarchy, $level,
+    *(uint32 *)(*(uint64 *)($folder + %{kernfs_node.iattr}) + %{kernfs_iattrs.ia_uid}),
+    *(uint16 *)($folder + %{kernfs_node.mode}), str(*(uint64 *)($folder + %{kernfs_node.name})));
+  $cgroup = *(uint64 *)(*(uint64 *)($cgroup + %{cgroup_subsys_state.parent}) + %{cgroup_subsys_state.cgroup});
+  $steps++;
+}
+"""
+_IN_V2 = "$cgroup = *(uint64 *)($set + %{css_set.dfl_cgrp});"
+_IN_V1 = """$cgroup = *(uint64 *)(*(uint64 *)($set + %{css_set.subsys} + 8 * %{cgroup_subsys_id.NAME_cgrp_id})
+  + %{cgroup_subsys_state.cgroup});"""
+# On cgroup v1, Slurm always uses the first, PBS the second, and systemd the third. Containers use all.
+_V1_CONTROLLERS = ("freezer", "memory", "pids", "rdma")
+
+# The last line of a record is the call's. Any text in a line comes last.
+_REPORT = """
+$task = (uint64)curtask;
+$set = *(uint64 *)($task + %{task_struct.cgroups});
+$who = uid != 0 ? (uint64)uid : $set;
+$is_seen = @seen[pid, $object, $errno];
+if (!$is_seen && @spent[$who, $errno] < %{max_records}) {
+  @seen[pid, $object, $errno] = 1;
+  @spent[$who, $errno]++;
+  %{paths}
+  %{details}
+  $memlock = *(uint64 *)($task + %{task_struct.signal}) + %{signal_struct.rlim} + 16 * %{memlock};
+  $cred = *(uint64 *)($task + %{task_struct.cred});
+  printf("limits %d %lu %lu %lu %d %u", tid, *(uint64 *)$memlock, *(uint64 *)($memlock + 8), %{pinned_pages},
+    *(int32 *)(*(uint64 *)($cred + %{cred.user_ns}) + %{user_namespace.level}),
+    *(uint32 *)($cred + %{cred.cap_effective}));
+  %{more}
+  printf("call %d %d %u %d %d %s", tid, pid, uid, $object, $errno,
+    str(*(uint64 *)($task + %{task_struct.group_leader}) + %{task_struct.comm}));
+} else if ($errno != 0) {
+  $pid = $is_seen ? (uint64)pid : (uint64)0;
+  if (@turn) { @repeats1[uid, $pid, $object, $errno] = count(); }
+  else { @repeats0[uid, $pid, $object, $errno] = count(); }
+}
+"""
+
+_PINNED_PAGES = "*(uint64 *)(*(uint64 *)((uint64)curtask + %{task_struct.mm}) + %{mm_struct.pinned_vm})"
+
+# By the function that they need: the map that they fill, and the probes.
+_OPTIONAL = {
+    "rdmacg_try_charge": ("charge", _CHARGES),
+    "ib_umem_get": (
+        "pin",
+        "kprobe:ib_umem_get /@object[tid]/ { @pin[tid] = ((uint64)arg2, (uint64)arg1, %{pinned_pages}); }",
+    ),
+    # The members of ib_qp_init_attr.cap, two to a word.
+    "ib_create_qp_user": (
+        "queues",
+        """kprobe:ib_create_qp_user /@object[tid]/ {
+          @queues[tid] = (*(uint64 *)(arg2 + 48), *(uint64 *)(arg2 + 56), (uint64)*(uint32 *)(arg2 + 64));
+        }""",
+    ),
+    # ib_srq_init_attr.attr.max_wr, and below ib_cq_init_attr.cqe, each in the place of max_recv_wr.
+    "ib_create_srq_user": (
+        "queues",
+        """kprobe:ib_create_srq_user /@object[tid]/ {
+          @queues[tid] = ((uint64)*(uint32 *)(arg1 + 16) << 32, (uint64)0, (uint64)0);
+        }""",
+    ),
+}
+_CQ_PROBE = "kprobe:{} /@object[tid]/ {{ @queues[tid] = ((uint64)*(uint32 *)arg1 << 32, (uint64)0, (uint64)0); }}"
+
+_DETAILS = {
+    "charge": """$charge = @charge[tid];
+      if ($charge.0 != 0) { printf("device %d %s", tid, str(*(uint64 *)($charge.0 + %{rdmacg_device.name}))); }""",
+    "pin": """$pin = @pin[tid];
+      if ($pin.0 != 0) { printf("pin %d %lu %lu %lu", tid, $pin.0, $pin.1, $pin.2); }""",
+    "queues": """$queues = @queues[tid];
+      if ($queues.0 != 0) { printf("queues %d %lu %lu %lu", tid, $queues.0, $queues.1, $queues.2); }""",
+}
+
+
+def text_for(symbols: set[str], number_of: Callable[[str, str], int], v1_controllers: set[str]) -> str:
+    """It probes only those of its functions that this kernel has."""
+    hierarchies = [_IN_V2, *(_IN_V1.replace("NAME", each) for each in _V1_CONTROLLERS if each in v1_controllers)]
+    optional = [each for symbol, each in _OPTIONAL.items() if symbol in symbols]
+    optional += [("queues", _CQ_PROBE.format(symbol)) for symbol in sorted(filter(_CQ_MAKERS.fullmatch, symbols))]
+    filled = sorted({name for name, _ in optional})
+    parts = {
+        "handlers": ", ".join(f"kretprobe:{each}" for each in sorted(filter(_HANDLERS.fullmatch, symbols))),
+        "report": _REPORT.replace("%{more}", ""),
+        "report_with_full_cgroup": _REPORT.replace("%{more}", _FULL_CGROUP),
+        "paths": "".join(start + _PATH for start in hierarchies),
+        "details": "\n".join(_DETAILS[name] for name in filled),
+        "forget": " ".join(f"delete(@{name}[tid]);" for name in ["object", *filled]),
+        "clear": " ".join(f"clear(@{name});" for name in ["object", *filled]),
+        "pinned_pages": _PINNED_PAGES,
+        "memlock": str(resource.RLIMIT_MEMLOCK),
+        "max_records": str(MAX_RECORDS),
+        "max_depth": str(MAX_CGROUP_DEPTH),
+    }
+
+    def fill(text: str) -> str:
+        return re.sub(
+            r"%\{(\w+)(?:\.(\w+))?\}",
+            lambda found: str(number_of(found[1], found[2])) if found[2] else fill(parts[found[1]]),
+            text,
+        )
+
+    return fill("\n".join([*(probes for _, probes in optional), _ALWAYS]))

@@ -1,0 +1,112 @@
+"""Tells the daemon what has been seen, and hears what it asks. Records wait here while the daemon is away."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from rdmad.client.grants.daemon_socket import DaemonSocket, NoDaemon
+from rdmad.host import pods, process
+from rdmad.policy.fair_table import FairTable
+from rdmad.policy.jobs import Launcher, job_of
+from rdmad.protocol.errors import Problem
+from rdmad.protocol.events import Event
+from rdmad.protocol.traces import MAX_TRACES_IN_ONE_REPORT, Trace
+
+MAX_WAITING = 4096
+MAX_REPORT_BYTES = 200 << 10  # The daemon takes calls of 256 KiB.
+RETRY_SECONDS = 1
+
+log = logging.getLogger(__name__)
+
+
+def _with_names(traces: list[Trace]) -> list[Trace]:
+    """Blocks. A pod's name is looked up now, since its folder may be closed to the daemon."""
+    jobs = [job_of(tuple(trace.vouched_cgroups)) for trace in traces]
+    pod_names = pods.pod_names() if any(job and job.launcher is Launcher.POD for job in jobs) else {}
+    users = {uid: process.user_name(uid) for uid in {trace.uid for trace in traces}}
+    return [
+        trace.model_copy(update={"user": users[trace.uid], "pod_name": pod_names.get(job.key) if job else None})
+        for trace, job in zip(traces, jobs, strict=True)
+    ]
+
+
+class Reporter:
+    def __init__(self, socket_path: Path, raise_memlock: Callable[[int], None]) -> None:
+        self._paths = (str(socket_path),)
+        self._raise_memlock = raise_memlock
+        self._state = {"tracing": "off", "tracing_detail": "bpftrace is starting"}
+        self._waiting: FairTable[tuple[object, ...], Trace] = FairTable(MAX_WAITING)
+        self._lost = 0
+        self._memlock_done: list[int] = []
+        self._has_news = asyncio.Event()
+
+    def set_state(self, is_tracing: bool, detail: str) -> None:
+        before, self._state = self._state, {"tracing": "on" if is_tracing else "off", "tracing_detail": detail}
+        if self._state != before:
+            log.log(logging.INFO if is_tracing else logging.WARNING, "tracing is %s: %s", *self._state.values())
+            self._has_news.set()
+
+    def add(self, traces: list[Trace], lost: int = 0) -> None:
+        self._lost += lost
+        for trace in traces:
+            key = trace.pid, trace.uid, trace.call, trace.errno, trace.device
+            if earlier := self._waiting.get(key):
+                trace = earlier.model_copy(update={"count": earlier.count + trace.count})
+            # Those that explain a death must not make way for a user's many successes and probes.
+            self._lost += self._waiting.put((trace.uid, trace.errno), key, trace) is not None
+        self._has_news.set()
+
+    async def run(self) -> None:
+        complaint = None
+        while True:
+            try:
+                await self._talk()
+            except* (NoDaemon, Problem) as failures:
+                if complaint != (complaint := str(failures.exceptions[0])):
+                    log.warning("%s", complaint)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _talk(self) -> None:
+        with contextlib.closing(DaemonSocket(self._paths)) as events:
+            async with asyncio.TaskGroup() as group:
+                async for reply in events.stream("Subscribe", {}):
+                    event = Event.model_validate(reply["event"])
+                    if event.kind == "subscribed":
+                        group.create_task(self._report())
+                    elif event.kind == "memlock_wanted" and event.pid:
+                        await asyncio.to_thread(self._raise_memlock, event.pid)
+                        self._memlock_done = [*self._memlock_done[-MAX_WAITING + 1 :], event.pid]
+                        self._has_news.set()
+
+    async def _report(self) -> None:
+        with contextlib.closing(DaemonSocket(self._paths)) as daemon:
+            while True:
+                self._has_news.clear()
+                traces = self._take_some()
+                done, self._memlock_done, lost, self._lost = self._memlock_done, [], self._lost, 0
+                try:
+                    named = await asyncio.to_thread(_with_names, traces)
+                    await daemon.call(
+                        "ReportFromRoot", {**self._state, "traces": named, "lost": lost, "memlock_done": done}
+                    )
+                except Problem:
+                    self._lost += lost + len(traces)  # It would refuse them again.
+                    raise
+                except BaseException:
+                    self.add(traces, lost)
+                    raise
+                if not self._waiting:
+                    await self._has_news.wait()
+
+    def _take_some(self) -> list[Trace]:
+        traces: list[Trace] = []
+        size_bytes = 0
+        for key in list(itertools.islice(self._waiting, MAX_TRACES_IN_ONE_REPORT)):
+            traces.append(self._waiting.pop(key))
+            size_bytes += len(traces[-1].model_dump_json().encode())
+            if size_bytes > MAX_REPORT_BYTES // 2:
+                break
+        return traces

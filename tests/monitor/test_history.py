@@ -1,0 +1,112 @@
+import asyncio
+import contextlib
+import sqlite3
+import time
+
+import pytest
+
+from rdmad.monitor import history, jobs, refusals
+from rdmad.monitor.monitor import Monitor
+from rdmad.protocol.traces import Trace
+from tests.support.bench import Bench
+from tests.support.pairs import until
+
+
+def refusal(pid, job=1, uid=0, age_seconds=0, **more):
+    cgroups = [f"/slurm/uid_{uid}/job_{job}"]
+    return Trace(
+        time=time.time() - age_seconds,
+        pid=pid,
+        uid=uid,
+        vouched_cgroups=cgroups,
+        call="ibv_reg_mr",
+        errno="ENOMEM",
+        **more,
+    )
+
+
+@contextlib.asynccontextmanager
+async def monitoring(folder):
+    monitor = Monitor(Bench().broker, folder)
+    task = asyncio.create_task(monitor.run(asyncio.Event()))
+    await monitor.loaded.wait()
+    await asyncio.sleep(0)
+    try:
+        yield monitor
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+def kept(monitor):
+    return [(each.item.pid, each.item.count) for each in monitor.refusals.of_job(None)]
+
+
+async def test_repeats_are_one_record_and_old_ones_go(tmp_path):
+    async with monitoring(tmp_path) as monitor:
+        for trace in (refusal(1), refusal(1, count=99), refusal(2), refusal(3, job=2, age_seconds=31 * 86_400)):
+            monitor.add(trace)
+        assert kept(monitor) == [(1, 100), (2, 1), (3, 1)]
+    async with monitoring(tmp_path) as monitor:
+        assert kept(monitor) == [(1, 100), (2, 1)]
+        assert (monitor.jobs.find("1").refusals, monitor.jobs.find("slurm:2")) == (101, None)
+
+
+async def test_neither_a_user_nor_a_job_pushes_out_anothers(tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "MAX_JOBS", 50)
+    monkeypatch.setattr(refusals, "MAX_REFUSALS", 50)
+    monkeypatch.setattr(refusals, "MAX_REFUSALS_OF_ONE_JOB", 10)
+    async with monitoring(tmp_path) as monitor:
+        monitor.add(refusal(1, job=1, uid=0))
+        for pid in range(2, 500):
+            monitor.add(refusal(pid, job=2, uid=0))
+            monitor.add(refusal(pid, job=1000 + pid, uid=7))
+    async with monitoring(tmp_path) as monitor:
+        assert (len(kept(monitor)), kept(monitor)[0], monitor.jobs.count()) == (50, (1, 1), 50)
+        assert monitor.jobs.find("slurm:1") and monitor.jobs.find("slurm:1499")
+    with contextlib.closing(sqlite3.connect(tmp_path / "history.sqlite3")) as db:
+        assert db.execute("SELECT count(*) FROM records").fetchone() == (100,)
+
+
+async def test_a_holders_report_marks_a_refusal_as_handled_whichever_comes_first():
+    async with monitoring(None) as monitor:
+        monitor.add(refusal(1))
+        for pid in (1, 2):
+            monitor.refusals.note_report(pid, 12)
+        monitor.add(refusal(2))
+        monitor.add(refusal(3))
+        assert [each.item.handled for each in monitor.refusals.of_job(None)] == [True, True, False]
+
+
+async def test_a_deleted_file_is_written_anew(tmp_path):
+    async with monitoring(tmp_path) as monitor:
+        monitor.add(refusal(1))
+        await asyncio.sleep(2 * history.GATHER_SECONDS)
+        for path in list(tmp_path.iterdir()):
+            path.unlink()
+        monitor.add(refusal(2))
+        await until((tmp_path / "history.sqlite3").exists)
+    async with monitoring(tmp_path) as monitor:
+        assert kept(monitor) == [(1, 1), (2, 1)]
+
+
+@pytest.mark.parametrize("damage", ["PRAGMA user_version = 2", "UPDATE records SET json = '{}'", None])
+async def test_a_damaged_or_newer_file_is_set_aside(tmp_path, damage):
+    async with monitoring(tmp_path) as monitor:
+        monitor.add(refusal(1))
+    if damage:
+        with contextlib.closing(sqlite3.connect(tmp_path / "history.sqlite3", isolation_level=None)) as db:
+            db.execute(damage)
+    else:
+        (tmp_path / "history.sqlite3").write_bytes(b"not a database" * 99)
+    async with monitoring(tmp_path) as monitor:
+        assert (kept(monitor), monitor.history.error) == ([], None)
+    assert list(tmp_path.glob("history.sqlite3.set-aside-*"))
+
+
+async def test_without_a_usable_folder_it_goes_on_in_memory_and_says_so(tmp_path):
+    (tmp_path / "file").touch()
+    async with monitoring(tmp_path / "file/history") as monitor:
+        monitor.add(refusal(1))
+        assert kept(monitor) == [(1, 1)] and "cannot keep the history" in monitor.history.error

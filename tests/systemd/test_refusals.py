@@ -1,0 +1,302 @@
+"""Unmodified programs that die, under the shipped rdmad-root.service and Debian's bpftrace."""
+
+import json
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from rdmad.cli.main import main
+from tests.support.daemon import eventually
+from tests.systemd.programs import ADDRESS, CGROUPS, UCX, as_unit, attempt, listens, serving
+from tests.systemd.service import NOBODY, STAGE, as_nobody, run
+
+WRITE_BW = "ib_write_bw -d rxe0 -x 1 -F"
+PERFTEST_PORT, UCX_PORT, FABRIC_PORT = 18515, 13337, 47592
+ROOT_DROP_IN = Path("/etc/systemd/system/rdmad-root.service.d/test.conf")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tracing(installed):
+    for name in ("verbs_user", "grant"):
+        shutil.copy(STAGE / name, "/run")
+    Path("/dev/infiniband/uverbs0").chmod(0o666)
+    # For `systemd-run --wait`, and for Slurm.
+    run("systemd-sysusers", "--inline", "u messagebus -")
+    run("systemctl", "start", "dbus.service")
+
+    def is_settled():
+        return (
+            "is starting" not in (detail := installed.get("/v1/status")["tracing_detail"])
+            and "not running" not in detail
+        )
+
+    eventually(is_settled, 360)
+    assert (status := installed.get("/v1/status"))["tracing"] == "on", status
+
+
+def ctl(*arguments):
+    """In this process, since starting Python is slow under emulation."""
+    return " ".join(CliRunner().invoke(main, arguments, catch_exceptions=False).stdout.split())
+
+
+def refusals(service, job=None):
+    return service.get(f"/v1/refusals?limit=1000{f'&job={job}' if job else ''}")["items"]
+
+
+def told_of(service, job):
+    """What `refusals`, `doctor` and `doctor --job` each say, once the job has ended."""
+    eventually(lambda: refusals(service, job))
+    eventually(lambda: service.get(f"/v1/jobs/{job}")["state"] == "ended")
+    return [ctl("refusals", "--job", job), ctl("doctor", "--interval", "0"), ctl("doctor", "--job", job)]
+
+
+def assert_all_say(texts, *words):
+    assert not [(word, text) for text in texts for word in words if word not in text]
+
+
+def test_healthy_programs_give_no_finding(service, limited_slice):
+    earlier, findings = len(refusals(service)), ctl("doctor", "--interval", "0").count("verbs_refused")
+
+    def rping_listens():
+        return "LISTEN" in run("rdma", "resource", "show", "cm_id").stdout
+
+    for server, is_ready, client in (
+        (f"{WRITE_BW} -n 5", lambda: listens(PERFTEST_PORT), f"{WRITE_BW} -n 5 {ADDRESS}"),
+        (f"rping -s -a {ADDRESS} -C 3", rping_listens, f"rping -c -a {ADDRESS} -C 3"),
+        (pingpong := "fi_pingpong -p verbs -e msg -I 3 -S 64", lambda: listens(FABRIC_PORT), f"{pingpong} {ADDRESS}"),
+        (UCX, lambda: listens(UCX_PORT), f"{UCX} {ADDRESS}"),
+    ):
+        with serving(server, is_ready):
+            status, output = attempt(as_unit("healthy", client, "LimitMEMLOCK=infinity"))
+        assert status == 0, output
+    # Our own ladder. How much address space the libraries take varies, so close in on where the first offer fails.
+    for mib in range(24, 6, -2):
+        if "Refused" in run("prlimit", f"--as={mib << 20}", "/run/grant", "8192", "24576").stdout:
+            break
+    limited_slice.write_text("rxe0 hca_object=2")
+    said = attempt(as_unit("ladder", "/run/grant", "Slice=few.slice", "SupplementaryGroups=rdma"))[1]
+    assert said.endswith("Use TCP: cgroup_limit\n")
+    eventually(lambda: all(each["handled"] for each in refusals(service)[earlier:]))
+    new = eventually(lambda: refusals(service)[earlier:])
+    assert [(each["command"], each["handled"]) for each in new] == [("grant", True)]
+    assert ctl("doctor", "--interval", "0").count("verbs_refused") == findings
+    assert service.get("/v1/jobs/unit:healthy.service")["refusals"] == 0
+
+
+def test_perftest_under_8_mib_of_memlock(service):
+    command = f"{WRITE_BW} -q 64 -s 1048576"
+    with serving(command, lambda: listens(PERFTEST_PORT)):
+        assert attempt(as_unit("bw", f"{command} {ADDRESS}", "LimitMEMLOCK=8M"))[0] != 0
+    words = (
+        "ib_write_bw (pid",
+        "ibv_reg_mr of 128 MiB on rxe0",
+        "memlock limit was 8 MiB",
+        "systemctl edit bw.service",
+    )
+    assert_all_say(told_of(service, "unit:bw.service"), *words)
+    assert_all_say([service.log], *words[1:])
+    assert service.metric("rdmad_refusals_total", call="ibv_reg_mr", cause="memlock") >= 1
+
+
+def test_ucx_under_8_mib_of_memlock(service):
+    client = as_unit("ucx", f"{UCX} {ADDRESS}", "LimitMEMLOCK=8M")
+    with serving(UCX, lambda: listens(UCX_PORT)), subprocess.Popen(client, stdout=subprocess.DEVNULL):
+        try:
+            eventually(lambda: refusals(service, "unit:ucx.service"))
+        finally:
+            run("systemctl", "stop", "ucx.service", check=False)  # It tries again for ever.
+    words = ("ucx_perftest (pid", "ibv_reg_mr", "memlock limit was 8 MiB", "systemctl edit ucx.service")
+    assert_all_say(told_of(service, "unit:ucx.service"), *words)
+
+
+@pytest.fixture
+def limited_slice():
+    run("systemctl", "start", "few.slice")
+    (CGROUPS / "cgroup.subtree_control").write_text("+rdma")
+    (CGROUPS / "few.slice/rdma.max").write_text("rxe0 hca_object=20")
+    yield CGROUPS / "few.slice/rdma.max"
+    (CGROUPS / "few.slice/rdma.max").write_text("rxe0 hca_handle=max hca_object=max")
+
+
+def test_perftest_under_a_slices_limit_on_objects_or_handles(service, limited_slice):
+    command = f"{WRITE_BW} -q 64 -s 64"
+    with serving(command, lambda: listens(PERFTEST_PORT)):
+        assert attempt(as_unit("few", f"{command} {ADDRESS}", "Slice=few.slice", "LimitMEMLOCK=infinity"))[0] != 0
+    words = (
+        "ib_write_bw (pid",
+        "ibv_create_qp",
+        "/few.slice has the limit hca_object=20, with 20 in use",
+        "Raise hca_",
+    )
+    assert_all_say(told_of(service, "unit:few.service"), *words)
+    limited_slice.write_text("rxe0 hca_handle=0")
+    assert attempt(as_unit("shut", "ibv_rc_pingpong -g 1", "Slice=few.slice"))[0] != 0
+    (refused,) = eventually(lambda: refusals(service, "unit:shut.service"))
+    assert (refused["call"], refused["limit"], refused["limit_value"]) == ("ibv_open_device", "hca_handle", 0)
+
+
+def test_a_program_with_threads_is_one_holder_and_is_named_under_its_slices_limit(service, limited_slice):
+    limited_slice.write_text("rxe0 hca_object=4")
+    with subprocess.Popen(as_unit("threads", "/run/verbs_user threads", "Slice=few.slice"), stdin=subprocess.PIPE):
+        eventually(lambda: [each for each in service.get("/v1/jobs")["items"] if each["qps"] == 2])
+        (holder,) = service.get("/v1/holders")["items"]
+        assert (holder["job"], holder["qps"]) == ("unit:threads.service", 2)
+        assert holder["devices"][0]["cgroup_max"] == {"hca_object": 4}
+        assert "verbs_user in unit:threads.service has 4" in ctl("doctor", "--interval", "0")
+        assert service.metric("rdmad_job_objects", job_id="unit:threads.service", kind="qp") == 2
+    eventually(lambda: service.get("/v1/jobs/unit:threads.service")["state"] == "ended")
+    assert service.get("/v1/jobs/unit:threads.service")["peak"]["qps"] == 2
+
+
+def test_a_queue_that_is_too_deep(service):
+    assert attempt(as_unit("deep", "ibv_rc_pingpong -g 1 -r 40000"))[0] != 0
+    (refused,) = eventually(lambda: refusals(service, "unit:deep.service"))
+    assert (refused["call"], refused["limit"], refused["limit_value"]) == ("ibv_create_cq", "max_cqe", 32767)
+
+
+# Each has a cgroup of its own, which is gone as soon as it is.
+_HUNDRED_JOBS = f"""
+ulimit -l 64
+for number in $(seq 1001 1100); do
+  mkdir -p $1/job_$number
+  (echo 0 >$1/job_$number/cgroup.procs; exec setpriv --reuid {NOBODY} ibv_rc_pingpong -g 1 -s 1048576) 2>&1
+  rmdir $1/job_$number
+done
+"""
+
+
+def test_a_hundred_short_jobs_are_all_recorded_beside_a_tight_loop(service):
+    def failures_in_the_loop():
+        return [(each["command"], each["count"]) for each in refusals(service, "unit:loop.service")]
+
+    def jobs():
+        return sorted(each["job"] for each in refusals(service) if each["cgroup"].startswith("/test.slice/"))
+
+    with subprocess.Popen(as_unit("loop", "/run/verbs_user loop 20000", "LimitMEMLOCK=64K")):
+        said = run("bash", "-c", _HUNDRED_JOBS, "-", CGROUPS / "test.slice/slurmstepd.scope").stdout
+    assert said.count("Couldn't register MR") == 100
+    eventually(lambda: jobs() == [f"slurm:{number}" for number in range(1001, 1101)])
+    eventually(lambda: failures_in_the_loop() == [('a "b"\né\ufffd\x1b[m', 20_000)])
+    assert "\x1b" not in ctl("refusals") + service.log
+
+
+def test_a_user_cannot_pass_for_a_slurm_job(service):
+    script = Path("/run/pretend")
+    script.write_text(
+        "cd /sys/fs/cgroup/system.slice/pretend.service; mkdir -p slurm/slurmstepd.scope/job_106\n"
+        "echo 0 >slurm/slurmstepd.scope/job_106/cgroup.procs; exec ibv_rc_pingpong -g 1 -s $1"
+    )
+    attempt(as_unit("pretend", f"sh {script} 1048576", "Delegate=yes", "LimitMEMLOCK=64K"))
+    (refused,) = eventually(lambda: refusals(service, "unit:pretend.service"))
+    assert refused["cgroup"].endswith("/job_106")
+    with subprocess.Popen(as_unit("pretend", f"sh {script} 64", "Delegate=yes")):
+        (holder,) = eventually(lambda: service.get("/v1/holders")["items"])
+        run("systemctl", "stop", "pretend.service")
+    assert (holder["job"], holder["slurm_job"], holder["cgroup"][-8:]) == ("unit:pretend.service", None, "/job_106")
+
+
+def probe_runs():
+    """Of bpftrace's kprobes, which are programs of type 2."""
+    cgroup = (CGROUPS / "system.slice/rdmad-root.service/cgroup.procs").read_text().split()
+    texts = [each.read_text() for pid in cgroup for each in Path(f"/proc/{pid}/fdinfo").iterdir()]
+    return sum(int(re.search(r"run_cnt:\s*(\d+)", text)[1]) for text in texts if "prog_type:\t2\n" in text)
+
+
+def test_no_probe_fires_during_traffic(service):
+    Path("/proc/sys/kernel/bpf_stats_enabled").write_text("1")
+    counts = []
+    for exchanges in (1, 300):
+        command, before = f"ibv_rc_pingpong -g 1 -e -n {exchanges}", probe_runs()
+        with serving(command, lambda: listens(PERFTEST_PORT)):
+            run(*command.split(), ADDRESS)
+        counts.append(probe_runs() - before)
+    Path("/proc/sys/kernel/bpf_stats_enabled").write_text("0")
+    assert counts[0] == counts[1] > 0
+
+
+def test_two_jobs_have_a_quota_each_and_their_memlock_is_raised(service):
+    def grant(unit):
+        return attempt(as_unit(unit, "/run/grant", "LimitMEMLOCK=64K", "SupplementaryGroups=rdma"))[1]
+
+    assert grant("before") == "Use TCP: memlock\n"
+    service.config_path.write_text('[[quota]]\neach = "job"\nconnections = 1\nmemlock = "64MiB"\n')
+    run("systemctl", "kill", "--signal=HUP", "rdmad.service")
+    eventually(lambda: service.get("/v1/status")["quotas"])
+    opening = json.dumps({"method": "io.rdmad.Broker.Open"})
+    Path("/run/greedy").write_text(
+        f"import socket, sys\ns = socket.socket(socket.AF_UNIX)\ns.connect({service.socket!r})\n"
+        f"for _ in 1, 2:\n  s.send(b'{opening}\\0')\n  print(b'quota_count' in s.recv(9999), flush=True)\n"
+        "sys.stdin.read()"
+    )
+    greedy = as_unit("greedy", "/usr/bin/python3 -S /run/greedy", "SupplementaryGroups=rdma")
+    with subprocess.Popen(greedy, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as first:
+        assert [first.stdout.readline() for _ in range(2)] == ["False\n", "True\n"]
+        assert grant("second").startswith("Granted 64/192")
+    service.config_path.write_text("")
+    run("systemctl", "kill", "--signal=HUP", "rdmad.service")
+
+
+def test_only_root_may_report(service):
+    call = {"method": "io.rdmad.Broker.ReportFromRoot", "parameters": {"tracing": "off", "tracing_detail": "lies"}}
+    script = (
+        f"import socket\ns = socket.socket(socket.AF_UNIX)\ns.connect({service.socket!r})\n"
+        f"s.send(b'{json.dumps(call)}\\0')\nprint(s.recv(999))"
+    )
+    assert "Forbidden" in run("/usr/bin/python3", "-Sc", script, **as_nobody("rdma")).stdout
+
+
+@pytest.fixture
+def slurm():
+    socket.sethostname("n1")
+    with Path("/etc/hosts").open("a") as hosts:
+        hosts.write("127.0.0.1 n1\n")
+    folder = Path("/etc/slurm")
+    folder.mkdir(exist_ok=True)
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v2\n")
+    (folder / "slurm.conf").write_text(
+        "ClusterName=test\nSlurmctldHost=n1\nAuthType=auth/none\nCredType=cred/none\nProctrackType=proctrack/cgroup\n"
+        "StateSaveLocation=/run/slurm-state\nSlurmdSpoolDir=/run/slurm-spool\nMpiDefault=none\nMessageTimeout=60\n"
+        "ReturnToService=2\nNodeName=n1\nPartitionName=all Nodes=n1 Default=YES\n"
+    )
+    drop_in = Path("/etc/systemd/system/slurmd.service.d/test.conf")
+    drop_in.parent.mkdir(exist_ok=True)
+    drop_in.write_text("[Service]\nLimitMEMLOCK=64K\nDelegate=yes\n")
+    run("systemctl", "daemon-reload")
+    run("systemd-run", "--unit=controller", "slurmctld", "-D")
+    run("systemctl", "start", "slurmd.service")
+    eventually(lambda: "idle" in run("sinfo", check=False).stdout)
+    yield
+    run("systemctl", "stop", "slurmd.service", "controller.service")
+
+
+def test_a_slurm_job_dies_of_slurmds_limit_and_is_explained_after_a_restart(service, slurm):
+    assert "Jobs that slurmd starts will inherit a memlock limit of 64 KiB" in ctl("doctor", "--interval", "0")
+    said = run("srun", f"--uid={NOBODY}", "--chdir=/", "/usr/bin/ibv_rc_pingpong", "-g1", "-s1048576", check=False)
+    assert "Couldn't register MR" in said.stderr
+    eventually(lambda: refusals(service, "slurm:1"))
+    tracer = service.unit_property("MainPID", "rdmad-root.service")
+    run("systemctl", "restart", "rdmad.service")
+    assert_all_say(told_of(service, "slurm:1"), "memlock limit was 64 KiB", "slurmd.service")
+    assert Path("/var/lib/rdmad/history.sqlite3").exists()
+    eventually(lambda: service.get("/v1/status")["tracing"] == "on")
+    assert service.unit_property("MainPID", "rdmad-root.service") == tracer
+
+
+@pytest.mark.parametrize(
+    ("setting", "why"),
+    [("CapabilityBoundingSet=", "lacks the capabilities"), ("Environment=PATH=/absent", "bpftrace is not installed")],
+)
+def test_without_the_privilege_or_bpftrace_status_says_why(service, setting, why):
+    """The last one stays, and so the other tests do not wait for bpftrace at each restart."""
+    ROOT_DROP_IN.parent.mkdir(exist_ok=True)
+    ROOT_DROP_IN.write_text(f"[Service]\n{setting}\n")
+    run("systemctl", "daemon-reload")
+    run("systemctl", "restart", "rdmad-root.service")
+    eventually(lambda: why in service.get("/v1/status")["tracing_detail"])
+    assert "tracing off: " in ctl("status")
+    assert run("/run/grant").stdout.startswith("Granted")
