@@ -69,11 +69,20 @@ async def test_neither_a_user_nor_a_job_pushes_out_anothers(tmp_path, monkeypatc
         assert db.execute("SELECT count(*) FROM records").fetchone() == (100,)
 
 
+async def test_users_who_share_a_unit_do_not_push_each_other_out(monkeypatch):
+    monkeypatch.setattr(refusals, "MAX_REFUSALS_OF_ONE_JOB", 3)
+    async with monitoring(None) as monitor:
+        for pid, uid in enumerate([1, 2, 2, 2, 2, 2], 1):
+            monitor.add(refusal(pid, uid=uid))
+        assert [each.item.pid for each in monitor.refusals.of_job("slurm:1")] == [1, 4, 5, 6]
+
+
 async def test_a_holders_report_marks_a_refusal_as_handled_whichever_comes_first():
     async with monitoring(None) as monitor:
         monitor.add(refusal(1))
         for pid in (1, 2):
-            monitor.refusals.note_report(pid, 12)
+            monitor.refusals.note_report(pid, "register", 12)
+        monitor.refusals.note_report(3, "create_qp", 12)
         monitor.add(refusal(2))
         monitor.add(refusal(3))
         assert [each.item.handled for each in monitor.refusals.of_job(None)] == [True, True, False]

@@ -18,7 +18,7 @@ def _on_device(seen: Sighting, name: str, objects: Counter[str]) -> usage.Holder
         cqs=objects["cq"],
         mrs=objects["mr"],
         mr_bytes=objects["mr_bytes"],
-        cgroup_current={key: value or 0 for key, value in use.items()},
+        cgroup_current={key: value or 0 for key, value in use.items()} | {each.resource: each.used for each in limits},
         cgroup_max={each.resource: each.limit for each in limits},
         cgroup_limits=limits,
     )

@@ -28,13 +28,13 @@ class Place(NamedTuple):
 
 
 def _is_v2(folder: Path) -> bool:
-    return (folder / "cgroup.controllers").exists()
+    return "cgroup.controllers" in sysfs.names_in(folder)
 
 
 def _hierarchies(root: Path) -> list[Path]:
     """Where they are mounted."""
     mounts = [] if _is_v2(root) else [root / name for name in sysfs.names_in(root)]
-    return [each for each in mounts if (each / "cgroup.procs").exists() and not each.is_symlink()] or [root]
+    return [each for each in mounts if os.access(each / "cgroup.procs", os.F_OK) and not each.is_symlink()] or [root]
 
 
 def rdma_root(root: Path) -> Path:

@@ -69,7 +69,7 @@ class Monitor:
         books = self._broker.books
         if facts.memlock_bytes is None or not self.root.is_connected:
             return False
-        wanted_bytes = quotas.memlock_bytes_for(books.config.quota, identity_of(facts), books.host_bytes)
+        wanted_bytes = quotas.memlock_bytes_for(books.config, identity_of(facts), books.host_bytes)
         return wanted_bytes > facts.memlock_bytes and await self.root.raise_memlock(pid)
 
     async def refresh(self) -> None:

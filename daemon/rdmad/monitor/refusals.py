@@ -14,13 +14,15 @@ from rdmad.protocol.jobs import RefusedCall
 from rdmad.protocol.traces import Trace
 
 MAX_REFUSALS = 5000
-# Many pods run as one user, so a job is bounded too.
+# Many pods run as one user, so a job is bounded too: for each user in it, since many share a unit such as cron's.
 MAX_REFUSALS_OF_ONE_JOB = 500
 # The same failure in the same process within this time is a repeat.
 REPEAT_SECONDS = 600
 # A holder's report and the kernel's record of one failure come by different ways, in either order.
 REPORT_SECONDS = 5
 MAX_REPORTS_REMEMBERED = 1024
+
+_CALL_OF_STAGE = {"open": "ibv_open_device", "register": "ibv_reg_mr"}
 
 Key = tuple[object, ...]
 
@@ -29,19 +31,16 @@ def _key(call: RefusedCall) -> Key:
     return call.pid, call.uid, call.command, call.job, call.device, call.call, call.errno, call.cause
 
 
-def _group(call: RefusedCall) -> str | int:
-    return call.job or call.uid
-
-
 class Refusals:
     def __init__(self, history: History, publish: Callable[[Event], None]) -> None:
         self.totals: Counter[tuple[str, str]] = Counter()  # By call and cause, since the daemon started.
         self._history, self._publish = history, publish
         self._table: FairTable[int, Kept[RefusedCall]] = FairTable(MAX_REFUSALS)
-        self._by_group: dict[str | int, dict[int, Kept[RefusedCall]]] = {}
+        self._by_job: dict[str | None, dict[int, Kept[RefusedCall]]] = {}
+        self._by_job_and_user: dict[tuple[str | None, int], dict[int, Kept[RefusedCall]]] = {}
         self._latest: dict[Key, Kept[RefusedCall]] = {}
         self._by_pid: dict[int | None, dict[int, Kept[RefusedCall]]] = {}
-        self._reports: dict[tuple[int, str], float] = {}
+        self._reports: dict[tuple[int, str, str], float] = {}
 
     def restore(self) -> None:
         for kept in self._history.loaded(RefusedCall):
@@ -49,7 +48,7 @@ class Refusals:
 
     def of_job(self, job_id: str | None) -> Iterable[Kept[RefusedCall]]:
         """Oldest first. With no id, all of them."""
-        return self._table.values() if job_id is None else self._by_group.get(job_id, {}).values()
+        return self._table.values() if job_id is None else self._by_job.get(job_id, {}).values()
 
     def add(self, trace: Trace, job_id: str | None, cause: Cause, *, simulated: bool) -> None:
         error = errno_name(trace.errno or 0)
@@ -64,7 +63,7 @@ class Refusals:
             limit=cause.limit,
             limit_value=cause.limit_value,
             limit_used=cause.limit_used,
-            handled=abs(trace.time - self._reports.get((trace.pid or 0, error), 0)) < REPORT_SECONDS,
+            handled=abs(trace.time - self._reports.get((trace.pid or 0, trace.call, error), 0)) < REPORT_SECONDS,
             detail=detail_of(trace, cause),
             fix=cause.fix,
             **{
@@ -77,7 +76,7 @@ class Refusals:
         if kept and call.time < kept.item.time + REPEAT_SECONDS:
             # The first one's figures stay, since it is the one that the program tripped over.
             later = {"time": max(call.time, kept.item.time), "count": kept.item.count + call.count}
-            kept.item = kept.item.model_copy(update=later | {"handled": call.handled})
+            kept.item = kept.item.model_copy(update=later | {"handled": kept.item.handled and call.handled})
             self._history.save(kept)
             self._table.put(call.uid, kept.serial, kept)
             return
@@ -92,15 +91,19 @@ class Refusals:
             )
         )
 
-    def note_report(self, pid: int, error_number: int) -> None:
+    def note_report(self, pid: int, stage: str, error_number: int) -> None:
         """A holder has told the broker of a failed call, and so goes down the ladder or does without."""
-        key, now = (pid, errno_name(error_number)), time.time()
+        key, now = (pid, _CALL_OF_STAGE.get(stage, f"ibv_{stage}"), errno_name(error_number)), time.time()
         self._reports.pop(key, None)
         self._reports[key] = now
         if len(self._reports) > MAX_REPORTS_REMEMBERED:
             del self._reports[next(iter(self._reports))]
         for kept in self._by_pid.get(pid, {}).values():
-            if kept.item.errno == key[1] and now - kept.item.time < REPORT_SECONDS and not kept.item.handled:
+            if (
+                (pid, kept.item.call, kept.item.errno) == key
+                and now - kept.item.time < REPORT_SECONDS
+                and not kept.item.handled
+            ):
                 kept.item = kept.item.model_copy(update={"handled": True})
                 self._history.save(kept)
 
@@ -108,7 +111,8 @@ class Refusals:
         call = kept.item
         self._latest[_key(call)] = kept
         self._by_pid.setdefault(call.pid, {})[kept.serial] = kept
-        (group := self._by_group.setdefault(_group(call), {}))[kept.serial] = kept
+        self._by_job.setdefault(call.job, {})[kept.serial] = kept
+        (group := self._by_job_and_user.setdefault((call.job, call.uid), {}))[kept.serial] = kept
         if len(group) > MAX_REFUSALS_OF_ONE_JOB:
             self._forget(self._table.pop(next(iter(group))))
         if evicted := self._table.put(call.uid, kept.serial, kept):
@@ -119,7 +123,8 @@ class Refusals:
         if self._latest.get(_key(call)) is kept:
             del self._latest[_key(call)]
         _remove(self._by_pid, call.pid, kept.serial)
-        _remove(self._by_group, _group(call), kept.serial)
+        _remove(self._by_job, call.job, kept.serial)
+        _remove(self._by_job_and_user, (call.job, call.uid), kept.serial)
         self._history.delete(kept)
 
     def expire(self, now: float) -> None:

@@ -49,12 +49,13 @@ def refusals(calls: Iterable[RefusedCall], now: float) -> Iterator[Finding]:
     for each in sorted(calls, key=lambda each: each.time, reverse=True):
         if not each.handled:
             groups[each.job, each.uid, each.command, each.call, each.cause].append(each)
-    # Each user's latest comes before anybody's second.
-    turns = Counter[int]()
+    # Each job's latest comes before any job's second, and among those each user's first before anybody's second.
+    turns = Counter[object]()
     ranked = []
     for group in groups.values():
-        turns[group[0].uid] += 1
-        ranked.append((turns[group[0].uid], group))
+        user, job = group[0].uid, (group[0].uid, group[0].job)
+        turns.update([user, job])
+        ranked.append(((turns[job], turns[user]), group))
     for _, group in sorted(ranked, key=lambda each: each[0])[:MAX_REFUSALS_SHOWN]:
         latest, count = group[0], sum(each.count for each in group)
         text = f"{who_was_refused(latest)}, {_age_text(now - latest.time)} ago: {latest.detail}"
@@ -91,7 +92,7 @@ def blind_spots(status: Status) -> Iterator[Finding]:
         fix = "Run it in the host's: hostPID: true in Kubernetes, or --pid=host for Docker."
         yield Finding("pid_namespace", "warning", "rdmad", text, fix)
     if status.history_error:
-        fix = "Make room on that disk, or name another folder with --history-dir. Until then a restart loses them."
+        fix = "Make room on that disk, or name another folder with --history-dir. If it stays, restart rdmad."
         yield Finding("history_failing", "warning", "rdmad", f"Jobs and refusals: {status.history_error}.", fix)
     for quota in status.quotas:
         for warning in quota.warnings:

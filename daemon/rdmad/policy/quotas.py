@@ -1,6 +1,5 @@
 """Quotas: who falls under which, and what each has left."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -34,8 +33,9 @@ def matches(settings: config.Quota, who: Identity) -> bool:
     return settings.holder is None or settings.holder == who.http_name
 
 
-def memlock_bytes_for(quotas: Iterable[config.Quota], who: Identity, host_bytes: int) -> int:
+def memlock_bytes_for(settings: config.Config, who: Identity, host_bytes: int) -> int:
     """What a process's limit is to be raised to. 0 if no quota says."""
+    quotas = [] if settings.monitor_only else settings.quota
     return max((each.memlock.of(host_bytes) for each in quotas if each.memlock and matches(each, who)), default=0)
 
 

@@ -81,7 +81,9 @@ class HolderOnDevice(Output):
     cqs: int
     mrs: int
     mr_bytes: int
-    cgroup_current: dict[str, int] = Field(description="rdma.current of its whole cgroup. It counts DEVX objects too.")
+    cgroup_current: dict[str, int] = Field(
+        description="rdma.current of its whole cgroup, or of the limited one above. It counts DEVX objects too."
+    )
     cgroup_max: dict[str, int] = Field(description="Of the limits over it, the one with least room for each resource.")
     cgroup_limits: list[CgroupLimit] = Field([], description="Those limits, each with the cgroup that has it.")
 

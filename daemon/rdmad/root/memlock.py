@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 def raise_limit(config_path: Path | None, pid: int) -> None:
     """Blocks. The config is read anew, so that it needs no reload."""
     try:
-        quotas, facts = load_config(config_path).quota, process.read_facts(pid)
-        wanted_bytes = memlock_bytes_for(quotas, identity_of(facts), process.host_memory_bytes())
+        config, facts = load_config(config_path), process.read_facts(pid)
+        wanted_bytes = memlock_bytes_for(config, identity_of(facts), process.host_memory_bytes())
         before = resource.prlimit(pid, resource.RLIMIT_MEMLOCK)
         soft, hard = (each if each < 0 else max(each, wanted_bytes) for each in before)  # Negative is no limit.
         if (soft, hard) != before and facts.started and process.start_time(pid) == facts.started:

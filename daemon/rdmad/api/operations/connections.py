@@ -94,7 +94,7 @@ async def refuse(service: Service, caller: Caller, report: RefusalReport) -> Gra
         await service.processes.holder(caller.peer, fresh=True)
     booking = _own(service, caller, report.id)
     if caller.peer and report.errno:
-        service.monitor.refusals.note_report(caller.peer.pid, report.errno)
+        service.monitor.refusals.note_report(caller.peer.pid, report.stage or "create_qp", report.errno)
     service.broker.refuse(booking, report)
     return await _outcome(service, booking)
 

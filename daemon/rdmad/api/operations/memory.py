@@ -75,7 +75,7 @@ async def pin(service: Service, caller: Caller, wanted: Pin) -> Empty:
 async def report_pin_failure(service: Service, caller: Caller, failure: PinFailure) -> Cause:
     """Counts a registration that the device or the kernel refused, and gives the likely cause."""
     holder = await _process(service, caller, fresh=True)
-    service.monitor.refusals.note_report(holder.pid or 0, failure.errno)
+    service.monitor.refusals.note_report(holder.pid or 0, "register", failure.errno)
     return Cause(**service.broker.pin_failed(holder, failure)._asdict())
 
 
