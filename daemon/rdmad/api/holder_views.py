@@ -32,7 +32,7 @@ def holder(entry: Entry) -> usage.Holder:
     ]
     account = managed.account if managed else HolderAccount()
     pid = managed.pid if managed else seen.owner if seen and isinstance(seen.owner, int) else None
-    objects = sum(seen.objects.values(), Counter[str]()) if seen else Counter[str]()
+    objects = entry.objects
     peaks = seen.peaks if seen else Counter[str]()
     return usage.Holder(
         name=entry.name,

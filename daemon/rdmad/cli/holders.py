@@ -11,7 +11,7 @@ from rich.table import Table
 
 from rdmad.cli.common import Row, call, json_option, list_all, print_json, run_async, show, table
 from rdmad.cli.echo import request_options
-from rdmad.cli.inventory import ROWS_FOR_PEOPLE, devices_table, status_table
+from rdmad.cli.inventory import ROWS_FOR_PEOPLE, cut_table_note, devices_table, status_table
 from rdmad.cli.jobs import jobs_table
 from rdmad.cli.mad import queues_table
 from rdmad.policy.jobs import short_id
@@ -74,7 +74,6 @@ async def holders(exited: bool, device: str | None, as_json: bool) -> None:
     elif not page["items"]:
         show("No holder has exited." if exited else "Nobody holds anything. For jobs that are gone: --exited")
     else:
-        rest = [f"{ROWS_FOR_PEOPLE} of {page['total']} shown. Use --json for all."] * (page["total"] > ROWS_FOR_PEOPLE)
         refused = [
             f"{each['name']} went without one-sided RDMA {each['pins_refused']} times: {each['last_pin_refusal']}."
             for each in page["items"]
@@ -85,7 +84,7 @@ async def holders(exited: bool, device: str | None, as_json: bool) -> None:
             *refused,
             *_limits(page["items"]),
             LOWER_BOUNDS,
-            *rest,
+            *cut_table_note(page),
         )
 
 

@@ -14,6 +14,10 @@ from rdmad.protocol.usage import Status
 ROWS_FOR_PEOPLE = 200
 
 
+def cut_table_note(page: Row) -> list[str]:
+    return [f"{ROWS_FOR_PEOPLE} of {page['total']} shown. Use --json for all."] * (page["total"] > ROWS_FOR_PEOPLE)
+
+
 def budget_text(budget: Row) -> str:
     return f"{size_text(budget['used_bytes'])} of {size_text(budget['limit_bytes'])}"
 

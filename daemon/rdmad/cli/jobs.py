@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rdmad.cli.common import Row, call, json_option, list_all, print_json, run_async, show, table
-from rdmad.cli.inventory import ROWS_FOR_PEOPLE
+from rdmad.cli.inventory import ROWS_FOR_PEOPLE, cut_table_note
 from rdmad.policy.job_findings import who_was_refused
 from rdmad.policy.jobs import short_id
 from rdmad.protocol.jobs import RefusedCall
@@ -56,8 +56,7 @@ async def jobs(ended: bool, as_json: bool) -> None:
     elif not page["items"]:
         show("No job has ended." if ended else "No job is using RDMA. For those that are gone: --ended")
     else:
-        rest = [f"{ROWS_FOR_PEOPLE} of {page['total']} shown. Use --json for all."] * (page["total"] > ROWS_FOR_PEOPLE)
-        show(jobs_table(page["items"], ROWS_FOR_PEOPLE, ended=ended), *rest)
+        show(jobs_table(page["items"], ROWS_FOR_PEOPLE, ended=ended), *cut_table_note(page))
 
 
 def _paragraph(refused: RefusedCall) -> list[Text | str]:

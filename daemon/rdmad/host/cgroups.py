@@ -38,7 +38,8 @@ def _hierarchies(root: Path) -> list[Path]:
 
 
 def rdma_root(root: Path) -> Path:
-    return next((each for each in (root / "rdma", root / "unified") if each in _hierarchies(root)), root)
+    mounts = _hierarchies(root)
+    return next((each for each in (root / "rdma", root / "unified") if each in mounts), root)
 
 
 def vouched_part(path: str, is_roots: Callable[[str], bool]) -> str:
@@ -47,12 +48,16 @@ def vouched_part(path: str, is_roots: Callable[[str], bool]) -> str:
     return str(next((each for each in reversed(whole.parents) if not is_roots(str(each))), whole))
 
 
+def only_root_may_write(owner_uid: int, mode: int) -> bool:
+    return owner_uid == 0 and not mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def _is_roots(mount: Path, cgroup: str) -> bool:
     try:
         found = (mount / cgroup.lstrip("/")).stat()
     except OSError:
         return True  # It has just gone, or is not mounted here.
-    return cgroup == "/" or (found.st_uid == 0 and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+    return cgroup == "/" or only_root_may_write(found.st_uid, found.st_mode)
 
 
 def place_of(root: Path, membership: str) -> Place:

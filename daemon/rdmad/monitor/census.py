@@ -57,6 +57,11 @@ class Entry(NamedTuple):
     def facts(self) -> process.Facts:
         return self.seen.facts if self.seen else self.managed.facts if self.managed else process.Facts()
 
+    @property
+    def objects(self) -> Counter[str]:
+        """Over all devices."""
+        return sum(self.seen.objects.values(), Counter[str]()) if self.seen else Counter[str]()
+
 
 class _Look(NamedTuple):
     facts: process.Facts

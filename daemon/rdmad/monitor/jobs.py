@@ -32,7 +32,7 @@ class Member(NamedTuple):
 
 
 def _figures_now(entry: Entry) -> Counter[str]:
-    objects = sum(entry.seen.objects.values(), Counter[str]()) if entry.seen else Counter[str]()
+    objects = entry.objects
     return Counter(
         holders=1,
         connections=len(entry.managed.bookings) if entry.managed else 0,

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from rdmad.broker.processes import holder_name
 from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
 from rdmad.policy.causes import Cause, detail_of
 from rdmad.policy.fair_table import FairTable
@@ -85,7 +86,7 @@ class Refusals:
         self._publish(
             Event(
                 kind="refusal",
-                holder=f"pid:{call.pid}" if call.pid else f"uid:{call.uid}",
+                holder=holder_name(call.pid) if call.pid else f"uid:{call.uid}",
                 reason=call.cause,
                 **call.model_dump(include={"device", "uid", "command", "job", "detail", "fix"}),
             )

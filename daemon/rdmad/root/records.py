@@ -6,12 +6,11 @@ import json
 import mmap
 import re
 import resource
-import stat
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from rdmad.host.cgroups import vouched_part
+from rdmad.host.cgroups import only_root_may_write, vouched_part
 from rdmad.host.process import CAP_IPC_LOCK
 from rdmad.policy.fair_table import FairTable
 from rdmad.protocol.traces import MAX_PATH_CHARACTERS, FullCgroup, Pinning, Queues, Trace
@@ -118,8 +117,7 @@ class Records:
         match kind:
             case "cgroup":
                 hierarchy, depth, owner, mode, name = rest.split(" ", 4)
-                is_roots = owner == "0" and not int(mode) & (stat.S_IWGRP | stat.S_IWOTH)
-                parts.levels[int(hierarchy)][int(depth)] = name, is_roots
+                parts.levels[int(hierarchy)][int(depth)] = name, only_root_may_write(int(owner), int(mode))
             case "device":
                 parts.device = rest or None
             case "call":

@@ -37,8 +37,8 @@ def _crio_ulimits() -> list[str]:
 
 def running() -> list[HandedDown]:
     """Only root's, since anybody can name a process slurmd."""
-    pids = [int(name) for name in sysfs.names_in("/proc") if name.isdecimal()]
-    facts = {pid: process.read_facts(pid) for pid in pids if sysfs.read(f"/proc/{pid}/comm") in LAUNCHER_FIXES}
+    commands = {int(pid): sysfs.read(f"/proc/{pid}/comm") for pid in sysfs.names_in("/proc") if pid.isdecimal()}
+    facts = {pid: process.read_facts(pid) for pid, command in commands.items() if command in LAUNCHER_FIXES}
     found = {each.command: (pid, each.memlock_limit_bytes) for pid, each in facts.items() if each.uid == 0}
     handed_down = []
     for name, (pid, limit_bytes) in found.items():
@@ -47,11 +47,7 @@ def running() -> list[HandedDown]:
             limit_bytes = _from_ulimits(_docker_ulimits(pid), found.get("containerd", (pid, limit_bytes))[1])
         elif name == "crio":
             limit_bytes = _from_ulimits(_crio_ulimits(), limit_bytes)
-        elif name == "containerd" and "dockerd" in found and not _has_kubelet(pids):
+        elif name == "containerd" and "dockerd" in found and "kubelet" not in commands.values():
             continue
         handed_down.append(HandedDown(name or "", limit_bytes))
     return handed_down
-
-
-def _has_kubelet(pids: list[int]) -> bool:
-    return any(sysfs.read(f"/proc/{pid}/comm") == "kubelet" for pid in pids)
