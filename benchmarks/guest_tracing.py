@@ -10,7 +10,7 @@ from benchmarks.harness import Line
 from tests.support.daemon import BIN, eventually
 
 # The guest's speed wanders from one second to the next, so the rounds are short and many.
-CALLS, ROUNDS = 40, 41
+CALLS, ROUNDS = 40, 201
 START_SECONDS = 360
 
 

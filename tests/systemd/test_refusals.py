@@ -20,6 +20,7 @@ from tests.systemd.service import NOBODY, PREFIX, ROOT, STAGE, as_nobody, run
 
 WRITE_BW = "ib_write_bw -d rxe0 -x 1 -F"
 PERFTEST_PORT, UCX_PORT, FABRIC_PORT = 18515, 13337, 47592
+START_SECONDS = 360  # Of bpftrace, under emulation.
 ROOT_DROP_IN = Path("/etc/systemd/system/rdmad-root.service.d/test.conf")
 
 
@@ -38,7 +39,7 @@ def tracing(installed):
             and "not running" not in detail
         )
 
-    eventually(is_settled, 360)
+    eventually(is_settled, START_SECONDS)
     assert (status := installed.get("/v1/status"))["tracing"] == "on", status
 
 
@@ -395,6 +396,29 @@ def test_slurm_drains_the_node_for_a_lost_device_and_not_for_a_jobs_low_memlock(
         run("rdma", "link", "add", "rxe0", "type", "rxe", "netdev", "net0", check=False)
     eventually(lambda: state() == "idle none")
     hook_in("health-check", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("modules", [["rdma_rxe"], ["ib_uverbs", "rdma_ucm", "rdma_rxe"]], ids=["driver", "all"])
+def test_modules_can_be_reloaded_and_tracing_follows(service, modules):
+    def status():
+        return service.get("/v1/status")
+
+    run("rdma", "link", "delete", "rxe0")
+    run("rmmod", *reversed(modules))
+    if "ib_uverbs" in modules:
+        eventually(lambda: status()["tracing_detail"] == "the module ib_uverbs is not loaded")
+    for name in modules:
+        run("insmod", f"/modules/{name}.ko")
+    run("rdma", "link", "add", "rxe0", "type", "rxe", "netdev", "net0")
+    for name in ("uverbs0", "rdma_cm"):
+        Path("/dev/infiniband", name).chmod(0o666)
+    eventually(lambda: status()["tracing"] == "off")
+    eventually(lambda: status()["tracing"] == "on" or time.sleep(1), START_SECONDS)
+    # Only the probe in the driver sees the depth of a CQ.
+    assert attempt(as_unit(modules[0], "ibv_rc_pingpong -g 1 -r 40000"))[0] != 0
+    (refused,) = eventually(lambda: refusals(service, f"unit:{modules[0]}.service"))
+    assert (refused["call"], refused["limit"]) == ("ibv_create_cq", "max_cqe")
 
 
 def test_rdmad_root_can_read_the_kernels_log(service):

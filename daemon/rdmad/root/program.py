@@ -1,7 +1,8 @@
 """The bpftrace program.
 
 A refused process is often dead within milliseconds, so all that explains its refusal is read in the kernel. Only calls
-that make objects are probed.
+that make objects are probed. The probes are plain kprobes: fexit and kprobe_multi cost less, but each holds on to the
+module that it probes, so that nobody could reload or replace the drivers.
 
 `%{type.member}` stands for an offset from the kernel's BTF. bpftrace could follow the types itself, but takes several
 times as long to start then. The few bare offsets are in structs of the RDMA modules, which may have no BTF.
@@ -31,25 +32,48 @@ MAX_NAME_BYTES = 160
 MAX_CGROUP_DEPTH = 16
 MAX_DEVICES_OF_ONE_CGROUP = 128
 
-NEEDED_SYMBOLS = frozenset({"alloc_begin_idr_uobject", "ib_init_ucontext"})
+CHARGE_SYMBOL = "rdmacg_try_charge"
 _HANDLERS = re.compile(
     r"ib_uverbs_(get_context|alloc_pd|(re)?reg_mr|(ex_)?create_(cq|qp)|create_x?srq|open_qp"
     r"|handler_UVERBS_METHOD_(GET_CONTEXT|(CQ|QP|SRQ)_CREATE|REG_MR|REG_DMABUF_MR|DM_MR_REG))"
 )
-_CQ_MAKERS = re.compile(r"(mlx[45]_ib|mana_ib|irdma|bnxt_re|efa|erdma|hns_roce|pvrdma|rvt|rxe|siw)_create_cq")
+# By their modules.
+_CQ_MAKERS = {
+    "bnxt_re": "bnxt_re_create_cq",
+    "efa": "efa_create_cq",
+    "erdma": "erdma_create_cq",
+    "hns_roce_hw_v2": "hns_roce_create_cq",
+    "irdma": "irdma_create_cq",
+    "mana_ib": "mana_ib_create_cq",
+    "mlx4_ib": "mlx4_ib_create_cq",
+    "mlx5_ib": "mlx5_ib_create_cq",
+    "rdma_rxe": "rxe_create_cq",
+    "rdmavt": "rvt_create_cq",
+    "siw": "siw_create_cq",
+    "vmw_pvrdma": "pvrdma_create_cq",
+}
+PROBED_MODULES = ("ib_uverbs", *_CQ_MAKERS)
 
+# A call that succeeds pays for each use of a map, so all that is known of one is a single entry of @calls:
+#   0 the object, 1 its device, 2 to 4 the size and address of the last pinning and the pages pinned before it,
+#   5 to 7 the members of ib_qp_cap, two to a word.
+# A report looks it up anew for each, since a copy would not fit on BPF's stack beside the names.
 _ALWAYS = """
-// arg0 is a struct uverbs_api_object, and this is its id.
-kprobe:alloc_begin_idr_uobject { @object[tid] = (uint64)*(uint32 *)(arg0 + 20) + 1; }
-kprobe:ib_init_ucontext { @object[tid] = (uint64)1; }
+// Each context and object is charged as its making begins, whether or not a cgroup has limits. For an object, arg0 is
+// ib_uobject.cg_obj, and the offsets lead to ib_uobject.uapi_object and on to its id.
+kprobe:rdmacg_try_charge {
+  $object = arg2 & 1 ? (uint64)*(uint32 *)(*(uint64 *)(arg0 + 40) + 20) + 1 : (uint64)1;
+  $none = (uint64)0;
+  @calls[tid] = ($object, (uint64)arg1, $none, $none, $none, $none, $none, $none);
+}
 
 %{handlers} {
-  $object = @object[tid];
+  $object = @calls[tid].0;
   $errno = (uint64)(0 - retval) & 0xffffffff;
   if ($object == 1 || ($object != 0 && $errno != 0)) {
     %{report}
   }
-  %{forget}
+  delete(@calls[tid]);
 }
 
 // Repeats are counted in two maps in turn, so that none is lost between the printing and the clearing.
@@ -61,20 +85,18 @@ interval:s:1 {
   if (!@is_ready) { @is_ready = 1; printf("ready"); }
 }
 
-// A malformed call leaves its entries behind, and so does one whose handler is not probed.
-interval:s:60 { %{clear} }
+// A call whose handler is not probed leaves its entry behind.
+interval:s:60 { clear(@calls); }
 """
 
 # The newer calls are charged before their handler is reached, and some kinds of object have no handler that is probed.
 # A charge that fails is undone up to the cgroup that was full. One that is given back later names no such cgroup.
-_CHARGES = """
-kprobe:rdmacg_try_charge { @charge[tid] = (uint64)arg1; }
-
-kprobe:rdmacg_uncharge_hierarchy /arg2 != 0 && @object[tid]/ {
-  $object = @object[tid];
+_FAILED_CHARGE = """
+kprobe:rdmacg_uncharge_hierarchy /arg2 != 0 && @calls[tid].0 != 0/ {
+  $object = @calls[tid].0;
   $errno = (uint64)%{eagain};
   %{report_with_full_cgroup}
-  %{forget}
+  delete(@calls[tid]);
 }
 """
 
@@ -123,13 +145,15 @@ _REPORT = """
 $task = (uint64)curtask;
 $set = *(uint64 *)($task + %{task_struct.cgroups});
 $who = uid != 0 ? (uint64)uid : $set;
-%{depths}
+$depths = @calls[tid].5;
 $is_seen = @seen[pid, $object, $errno, $depths];
 if (!$is_seen && @spent[$who, $errno] < %{max_records}) {
   @seen[pid, $object, $errno, $depths] = 1;
   @spent[$who, $errno]++;
   %{paths}
-  %{details}
+  printf("device %d %s", tid, str(*(uint64 *)(@calls[tid].1 + %{rdmacg_device.name})));
+  if (@calls[tid].2 != 0) { printf("pin %d %lu %lu %lu", tid, @calls[tid].2, @calls[tid].3, @calls[tid].4); }
+  if ($depths != 0) { printf("queues %d %lu %lu %lu", tid, $depths, @calls[tid].6, @calls[tid].7); }
   $memlock = *(uint64 *)($task + %{task_struct.signal}) + %{signal_struct.rlim} + 16 * %{memlock};
   $cred = *(uint64 *)($task + %{task_struct.cred});
   printf("limits %d %lu %lu %lu %d %u", tid, *(uint64 *)$memlock, *(uint64 *)($memlock + 8), %{pinned_pages},
@@ -148,57 +172,32 @@ if (!$is_seen && @spent[$who, $errno] < %{max_records}) {
 
 _PINNED_PAGES = "*(uint64 *)(*(uint64 *)((uint64)curtask + %{task_struct.mm}) + %{mm_struct.pinned_vm})"
 
-# By the function that they need: the map that they fill, and the probes.
-_OPTIONAL = {
-    "rdmacg_uncharge_hierarchy": ("charge", _CHARGES),
-    "ib_umem_get": (
-        "pin",
-        """kprobe:ib_umem_get /@object[tid] - 1 < 8/ {
-          @pin[tid] = ((uint64)arg2, (uint64)arg1, %{pinned_pages});
-        }""",
-    ),
-    # The members of ib_qp_init_attr.cap, two to a word.
+_NOTE = "kprobe:{} {{ $call = @calls[tid]; if ($call.0 != 0) {{ @calls[tid] = ($call.0, $call.1, {}); }} }}"
+_SAME_PINNING = "$call.2, $call.3, $call.4"
+# An SRQ's and a CQ's depth each take the place of max_recv_wr.
+_ONE_DEPTH = f"{_SAME_PINNING}, (uint64)*(uint32 *)({{}}) << 32, (uint64)0, (uint64)0"
+# The rest of the call's entry, by the function whose arguments tell it.
+_NOTES = {
+    "ib_umem_get": "(uint64)arg2, (uint64)arg1, %{pinned_pages}, $call.5, $call.6, $call.7",
+    # ib_qp_init_attr.cap
     "ib_create_qp_user": (
-        "queues",
-        """kprobe:ib_create_qp_user /@object[tid]/ {
-          @queues[tid] = (*(uint64 *)(arg2 + 48), *(uint64 *)(arg2 + 56), (uint64)*(uint32 *)(arg2 + 64));
-        }""",
+        f"{_SAME_PINNING}, *(uint64 *)(arg2 + 48), *(uint64 *)(arg2 + 56), (uint64)*(uint32 *)(arg2 + 64)"
     ),
-    # ib_srq_init_attr.attr.max_wr, and below ib_cq_init_attr.cqe, each in the place of max_recv_wr.
-    "ib_create_srq_user": (
-        "queues",
-        """kprobe:ib_create_srq_user /@object[tid]/ {
-          @queues[tid] = ((uint64)*(uint32 *)(arg1 + 16) << 32, (uint64)0, (uint64)0);
-        }""",
-    ),
-}
-_CQ_PROBE = "kprobe:{} /@object[tid]/ {{ @queues[tid] = ((uint64)*(uint32 *)arg1 << 32, (uint64)0, (uint64)0); }}"
-
-_DETAILS = {
-    "charge": """$charge = @charge[tid];
-      if ($charge != 0) { printf("device %d %s", tid, str(*(uint64 *)($charge + %{rdmacg_device.name}))); }""",
-    "pin": """$pin = @pin[tid];
-      if ($pin.0 != 0) { printf("pin %d %lu %lu %lu", tid, $pin.0, $pin.1, $pin.2); }""",
-    "queues": """$queues = @queues[tid];
-      if ($queues.0 != 0) { printf("queues %d %lu %lu %lu", tid, $queues.0, $queues.1, $queues.2); }""",
+    "ib_create_srq_user": _ONE_DEPTH.format("arg1 + 16"),  # ib_srq_init_attr.attr.max_wr
+    **dict.fromkeys(_CQ_MAKERS.values(), _ONE_DEPTH.format("arg1")),  # ib_cq_init_attr.cqe
 }
 
 
 def text_for(symbols: set[str], number_of: Callable[[str, str], int], v1_controllers: set[str]) -> str:
     """It probes only those of its functions that this kernel has."""
     hierarchies = [_IN_V2, *(_IN_V1.replace("NAME", each) for each in _V1_CONTROLLERS if each in v1_controllers)]
-    optional = [each for symbol, each in _OPTIONAL.items() if symbol in symbols]
-    optional += [("queues", _CQ_PROBE.format(symbol)) for symbol in sorted(filter(_CQ_MAKERS.fullmatch, symbols))]
-    filled = sorted({name for name, _ in optional})
+    optional = {symbol: _NOTE.format(symbol, rest) for symbol, rest in _NOTES.items()}
+    optional["rdmacg_uncharge_hierarchy"] = _FAILED_CHARGE
     parts = {
         "handlers": ", ".join(f"kretprobe:{each}" for each in sorted(filter(_HANDLERS.fullmatch, symbols))),
         "report": _REPORT.replace("%{more}", ""),
         "report_with_full_cgroup": _REPORT.replace("%{more}", _FULL_CGROUP),
         "paths": "".join(start + _PATH for start in hierarchies),
-        "details": "\n".join(_DETAILS[name] for name in filled),
-        "forget": " ".join(f"delete(@{name}[tid]);" for name in ["object", *filled]),
-        "clear": " ".join(f"clear(@{name});" for name in ["object", *filled]),
-        "depths": "$asked = @queues[tid]; $depths = $asked.0;" if "queues" in filled else "$depths = (uint64)0;",
         "eagain": str(errno.EAGAIN),
         "max_pools": str(MAX_DEVICES_OF_ONE_CGROUP),
         "pinned_pages": _PINNED_PAGES,
@@ -214,4 +213,4 @@ def text_for(symbols: set[str], number_of: Callable[[str, str], int], v1_control
             text,
         )
 
-    return fill("\n".join([*(probes for _, probes in optional), _ALWAYS]))
+    return fill("\n".join([_ALWAYS, *(probe for symbol, probe in optional.items() if symbol in symbols)]))

@@ -1,6 +1,7 @@
-"""Runs bpftrace, and starts it again if it ends."""
+"""Runs bpftrace, and starts it again if it ends or the modules that it probes change."""
 
 import asyncio
+import contextlib
 import os
 import re
 import shutil
@@ -17,19 +18,29 @@ from rdmad.root.records import Records
 
 FIRST_RETRY_SECONDS = 5
 LONGEST_RETRY_SECONDS = 600
-# For what is missing, as bpftrace or a module may come later.
+# For what is missing, as bpftrace may come later.
 LOOK_AGAIN_SECONDS = 30
+LOOK_AT_MODULES_SECONDS = 5
 START_SECONDS = 600
 MAX_LINE_BYTES = 1 << 20
 MAX_COMPLAINT_CHARACTERS = 400
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 
 _CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = (1 << bit for bit in (21, 38, 39))
-_UVERBS = Path("/sys/module/ib_uverbs")
+_MODULES = Path("/sys/module")
 
 
 class CannotTrace(Exception):
     """The message says why, and what to do."""
+
+
+def _loaded_modules() -> dict[str, int]:
+    """With the inode of each one's folder, which is another after a reload. Blocks."""
+    inodes = {}
+    for name in program.PROBED_MODULES:
+        with contextlib.suppress(FileNotFoundError):
+            inodes[name] = (_MODULES / name).stat().st_ino
+    return inodes
 
 
 def _prepare() -> tuple[str, str]:
@@ -39,18 +50,14 @@ def _prepare() -> tuple[str, str]:
     held = process.own_capabilities()
     if not (held & _CAP_SYS_ADMIN or (held & _CAP_BPF and held & _CAP_PERFMON)):
         raise CannotTrace("rdmad-root lacks the capabilities for tracing: CAP_SYS_ADMIN, or CAP_BPF and CAP_PERFMON")
-    if not _UVERBS.exists():
+    if not (_MODULES / "ib_uverbs").exists():
         raise CannotTrace("the module ib_uverbs is not loaded")
     if not btf.KERNEL_BTF.exists():
         raise CannotTrace("the kernel was built without BTF (CONFIG_DEBUG_INFO_BTF)")
     with Path("/proc/kallsyms").open() as lines:
-        symbols = {
-            line.split()[2]
-            for line in lines
-            if "ib_" in line or "create_cq" in line or "uobject" in line or "rdmacg" in line
-        }
-    if missing := program.NEEDED_SYMBOLS - symbols:
-        raise CannotTrace(f"the kernel has no function {min(missing)}")
+        symbols = {line.split()[2] for line in lines if "ib_" in line or "create_cq" in line or "rdmacg" in line}
+    if program.CHARGE_SYMBOL not in symbols:
+        raise CannotTrace("the kernel was built without the rdma cgroup (CONFIG_CGROUP_RDMA)")
     v1_controllers = set(re.split(r"[:,\n]", re.sub(r":/.*", "", Path("/proc/self/cgroup").read_text())))
     try:
         return bpftrace, program.text_for(symbols, btf.Btf(btf.KERNEL_BTF.read_bytes()).number, v1_controllers)
@@ -64,6 +71,17 @@ class Tracer:
         self._on_state, self._on_traces = on_state, on_traces
 
     async def run(self) -> None:
+        """A probe dies with its module and does not come back with it, and bpftrace notices neither."""
+        while True:
+            probed = await asyncio.to_thread(_loaded_modules)
+            async with asyncio.TaskGroup() as group:
+                tracing = group.create_task(self._keep_tracing())
+                while await asyncio.to_thread(_loaded_modules) == probed:
+                    await asyncio.sleep(LOOK_AT_MODULES_SECONDS)
+                tracing.cancel()
+                self._on_state(False, "bpftrace is starting again, since an RDMA module was loaded or unloaded")
+
+    async def _keep_tracing(self) -> None:
         pause_seconds = FIRST_RETRY_SECONDS
         while True:
             try:
