@@ -6,7 +6,7 @@ from rdmad.policy.causes import DeviceLimits, cause_of
 from rdmad.policy.fair_table import FairTable
 from rdmad.protocol.traces import Trace
 
-DEVICE = DeviceLimits(max_qp=100, max_qp_wr=1000, max_cqe=2000, max_sge=4, max_inline=64, qps=7)
+DEVICE = DeviceLimits(max_qp=100, max_qp_wr=1000, max_cqe=2000, max_srq_wr=3000, max_sge=4, max_inline=64, qps=7)
 
 
 def pinning(limit_bytes, hard_limit_bytes=0):
@@ -30,6 +30,7 @@ def cause(call, errno, evidence, device=DEVICE):
         ("create_qp", "EINVAL", {"queues": {"send_wr": 1001}}, ("device_limit", 1000, None)),
         ("create_qp", "EINVAL", {"queues": {"send_wr": 1, "sge": 5}}, ("device_limit", 4, None)),
         ("create_cq", "EINVAL", {"queues": {"recv_wr": 2001}}, ("device_limit", 2000, None)),
+        ("create_srq", "EINVAL", {"queues": {"recv_wr": 3001}}, ("device_limit", 3000, None)),
         ("create_qp", "EINVAL", {"queues": {"send_wr": 16, "inline": 65}}, ("inline_unsupported", 64, None)),
         # Libraries try these to learn what a device can do.
         ("create_qp", "EINVAL", {"queues": {"send_wr": 1, "recv_wr": 1, "inline": 65}}, None),

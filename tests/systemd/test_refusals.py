@@ -169,10 +169,17 @@ def test_a_program_with_threads_is_one_holder_and_is_named_under_its_slices_limi
     assert service.get("/v1/jobs/unit:threads.service")["peak"]["qps"] == 2
 
 
-def test_a_queue_that_is_too_deep(service):
-    assert attempt(as_unit("deep", "ibv_rc_pingpong -g 1 -r 40000"))[0] != 0
-    (refused,) = eventually(lambda: refusals(service, "unit:deep.service"))
-    assert (refused["call"], refused["limit"], refused["limit_value"]) == ("ibv_create_cq", "max_cqe", 32767)
+@pytest.mark.parametrize(
+    ("command", "call", "limit", "value"),
+    [
+        ("ibv_rc_pingpong -g 1 -r 40000", "ibv_create_cq", "max_cqe", 32767),
+        ("/run/verbs_user srq", "ibv_create_srq", "max_srq_wr", 1 << 20),
+    ],
+)
+def test_a_queue_that_is_too_deep(service, command, call, limit, value):
+    assert attempt(as_unit(limit, command))[0] != 0
+    (refused,) = eventually(lambda: refusals(service, f"unit:{limit}.service"))
+    assert (refused["call"], refused["limit"], refused["limit_value"]) == (call, limit, value)
 
 
 def test_a_harmless_try_does_not_hide_the_failure_that_follows_it(service):

@@ -3,8 +3,8 @@
 //   verbs_user loop COUNT    fails to register 1 MiB, that many times
 //   verbs_user threads       makes a QP on a thread that stays and on one that ends, and waits for its input to end
 //   verbs_user tries         fails to make a QP as libfabric does on purpose, and then one that is too deep
-//   verbs_user time COUNT    for each line of input, prints the microseconds to make a QP, and to register 64 KiB and 1
-//   MiB
+//   verbs_user srq           fails to make an SRQ that is too deep
+//   verbs_user time COUNT    for each line of input, prints the µs to make a QP, and to register 64 KiB and 1 MiB
 #include <infiniband/verbs.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -93,6 +93,8 @@ int main(int argc, char **argv)
 		ibv_create_qp(pd, &wanted);
 		wanted.cap = (struct ibv_qp_cap){1 << 21, 1, 1, 1, 0};
 		return !ibv_create_qp(pd, &wanted);
+	} else if (!strcmp(argv[1], "srq")) {
+		return !ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {.max_wr = 1 << 21, .max_sge = 1}});
 	} else {
 		while (getchar() != EOF)
 			time_calls(count);

@@ -37,7 +37,9 @@ def _limits_of(device: Device | None) -> DeviceLimits:
     limits, account = device.limits, device.account
     max_inline = device.probed.max_inline if device.probed.max_send_wr and not device.profile.ignores_inline else None
     qps = account.qps + account.unmanaged_qps
-    return DeviceLimits(limits.max_qp, limits.max_qp_wr, limits.max_cqe, limits.max_sge, max_inline, qps)
+    return DeviceLimits(
+        limits.max_qp, limits.max_qp_wr, limits.max_cqe, limits.max_srq_wr, limits.max_sge, max_inline, qps
+    )
 
 
 class Monitor:

@@ -27,6 +27,7 @@ class DeviceLimits(NamedTuple):
     max_qp: int = 0
     max_qp_wr: int = 0
     max_cqe: int = 0
+    max_srq_wr: int = 0
     max_sge: int = 0
     max_inline: int | None = None
     qps: int = 0  # In use, when the device was last looked at.
@@ -72,6 +73,7 @@ def _too_large(call: str, asked: Queues, device: DeviceLimits) -> Cause | None:
     depth = max(asked.send_wr, asked.recv_wr)
     limits = {
         "ibv_create_cq": [("max_cqe", depth, device.max_cqe)],
+        "ibv_create_srq": [("max_srq_wr", depth, device.max_srq_wr)],
         "ibv_create_qp": [("max_qp_wr", depth, device.max_qp_wr), ("max_sge", asked.sge, device.max_sge)],
     }
     for name, wanted, most in limits.get(call, []):

@@ -1,8 +1,8 @@
 """The bpftrace program.
 
 A refused process is often dead within milliseconds, so all that explains its refusal is read in the kernel. Only calls
-that make objects are probed. The probes are plain kprobes: fexit and kprobe_multi cost less, but each holds on to the
-module that it probes, so that nobody could reload or replace the drivers.
+that make objects are probed. The probes are plain kprobes. fexit and kprobe_multi cost less, but on Linux 6.12 both
+hold on to the module that they probe, so that nobody could reload or replace the drivers.
 
 `%{type.member}` stands for an offset from the kernel's BTF. bpftrace could follow the types itself, but takes several
 times as long to start then. The few bare offsets are in structs of the RDMA modules, which may have no BTF.
@@ -172,26 +172,29 @@ if (!$is_seen && @spent[$who, $errno] < %{max_records}) {
 
 _PINNED_PAGES = "*(uint64 *)(*(uint64 *)((uint64)curtask + %{task_struct.mm}) + %{mm_struct.pinned_vm})"
 
-_NOTE = "kprobe:{} {{ $call = @calls[tid]; if ($call.0 != 0) {{ @calls[tid] = ($call.0, $call.1, {}); }} }}"
+_NOTE = "kprobe:{} {{ $call = @calls[tid]; if ({}) {{ @calls[tid] = ($call.0, $call.1, {}); }} }}"
+# mlx5 makes CQs and SRQs of its own in the midst of a user's call, so only the first depths of the call's kind count.
+_IS_FIRST_OF = "$call.0 == {} && $call.5 == 0"
 _SAME_PINNING = "$call.2, $call.3, $call.4"
 # An SRQ's and a CQ's depth each take the place of max_recv_wr.
 _ONE_DEPTH = f"{_SAME_PINNING}, (uint64)*(uint32 *)({{}}) << 32, (uint64)0, (uint64)0"
-# The rest of the call's entry, by the function whose arguments tell it.
+# By the function whose arguments tell more: of which calls, and the rest of their entry.
 _NOTES = {
-    "ib_umem_get": "(uint64)arg2, (uint64)arg1, %{pinned_pages}, $call.5, $call.6, $call.7",
+    "ib_umem_get": ("$call.0 - 1 < 8", "(uint64)arg2, (uint64)arg1, %{pinned_pages}, $call.5, $call.6, $call.7"),
     # ib_qp_init_attr.cap
     "ib_create_qp_user": (
-        f"{_SAME_PINNING}, *(uint64 *)(arg2 + 48), *(uint64 *)(arg2 + 56), (uint64)*(uint32 *)(arg2 + 64)"
+        _IS_FIRST_OF.format(5),
+        f"{_SAME_PINNING}, *(uint64 *)(arg2 + 48), *(uint64 *)(arg2 + 56), (uint64)*(uint32 *)(arg2 + 64)",
     ),
-    "ib_create_srq_user": _ONE_DEPTH.format("arg1 + 16"),  # ib_srq_init_attr.attr.max_wr
-    **dict.fromkeys(_CQ_MAKERS.values(), _ONE_DEPTH.format("arg1")),  # ib_cq_init_attr.cqe
+    "ib_create_srq_user": (_IS_FIRST_OF.format(6), _ONE_DEPTH.format("arg1 + 16")),  # ib_srq_init_attr.attr.max_wr
+    **dict.fromkeys(_CQ_MAKERS.values(), (_IS_FIRST_OF.format(4), _ONE_DEPTH.format("arg1"))),  # ib_cq_init_attr.cqe
 }
 
 
 def text_for(symbols: set[str], number_of: Callable[[str, str], int], v1_controllers: set[str]) -> str:
     """It probes only those of its functions that this kernel has."""
     hierarchies = [_IN_V2, *(_IN_V1.replace("NAME", each) for each in _V1_CONTROLLERS if each in v1_controllers)]
-    optional = {symbol: _NOTE.format(symbol, rest) for symbol, rest in _NOTES.items()}
+    optional = {symbol: _NOTE.format(symbol, *note) for symbol, note in _NOTES.items()}
     optional["rdmacg_uncharge_hierarchy"] = _FAILED_CHARGE
     parts = {
         "handlers": ", ".join(f"kretprobe:{each}" for each in sorted(filter(_HANDLERS.fullmatch, symbols))),

@@ -56,7 +56,8 @@ struct ibv_context { void *device; struct ibv_context_ops ops; int cmd_fd; int a
 struct ibv_device_attr {
     char fw_ver[64]; uint64_t _skip0[2]; uint64_t max_mr_size; uint64_t page_size_cap; uint32_t _skip1[3];
     int max_qp; int max_qp_wr; unsigned int device_cap_flags; int max_sge; int max_sge_rd; int max_cq; int max_cqe;
-    int max_mr; int max_pd; int max_qp_rd_atom; int _skip2[2]; int max_qp_init_rd_atom; int _skip3[17];
+    int max_mr; int max_pd; int max_qp_rd_atom; int _skip2[2]; int max_qp_init_rd_atom; int _skip3[14];
+    int max_srq_wr; int _skip4[2];
 };
 struct ibv_port_attr {
     int state; int max_mtu; int active_mtu; uint32_t _skip0[5]; uint16_t pkey_tbl_len; uint16_t lid;

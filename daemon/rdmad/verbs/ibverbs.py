@@ -417,7 +417,8 @@ class Context(_Handle, interface.Context):
         reads = min(found.max_qp_rd_atom, found.max_qp_init_rd_atom)
         windows = found.device_cap_flags & (verbs.IBV_DEVICE_MEM_WINDOW_TYPE_2A | verbs.IBV_DEVICE_MEM_WINDOW_TYPE_2B)
         counts = found.max_qp, found.max_qp_wr, found.max_cqe, found.max_sge, found.max_mr
-        self.limits = Limits(*counts, reads, bool(windows), min(found.max_mr_size or NO_SIZE_LIMIT, NO_SIZE_LIMIT))
+        max_mr_bytes = min(found.max_mr_size or NO_SIZE_LIMIT, NO_SIZE_LIMIT)
+        self.limits = Limits(*counts, reads, bool(windows), max_mr_bytes, found.max_srq_wr)
         self._vectors = itertools.cycle(range(max(1, self.pointer.num_comp_vectors)))
 
     @staticmethod

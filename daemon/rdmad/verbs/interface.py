@@ -53,6 +53,7 @@ class Limits(NamedTuple):
     max_reads: int  # RDMA reads in flight on one QP, in either direction
     windows: bool  # Of type 2, as the device's flags claim.
     max_mr_bytes: int = NO_SIZE_LIMIT
+    max_srq_wr: int = 0  # Only to explain other programs' refusals, so no profile has it.
 
 
 class PathAttributes(NamedTuple):

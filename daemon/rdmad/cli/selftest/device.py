@@ -19,6 +19,7 @@ _BYTES = b"8 bytes!"
 def limits(context: Context, device: Device, address: Address | None) -> Outcome:
     profile = profile_of(device.driver)
     found = context.limits._asdict() | {"max_inline": device.max_inline, "windows": device.windows}
+    del found["max_srq_wr"]
     if profile is UNKNOWN_DRIVER:
         figures = ", ".join(f"{name} {value}" for name, value in found.items())
         return Outcome("differs", f"rdmad has no profile of this driver. It has {figures}")
