@@ -1,11 +1,15 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import sqlite3
+import threading
 import time
+import tracemalloc
 
 import pytest
 
+from rdmad.host.history_file import HistoryFile
 from rdmad.monitor import history, jobs, refusals
 from rdmad.monitor.checks import refusals as refusals_check
 from rdmad.monitor.monitor import Monitor
@@ -88,6 +92,103 @@ async def test_a_holders_report_marks_a_refusal_as_handled_whichever_comes_first
         monitor.add(refusal(2))
         monitor.add(refusal(3))
         assert [each.item.handled for each in monitor.refusals.of_job(None)] == [True, True, False]
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Its writes wait until it is let go, and their sizes are noted."""
+    write, disk = HistoryFile.write, threading.Event()
+    disk.writes = []
+
+    def waiting_write(file, changes, **options):
+        disk.writes.append(len(changes))
+        disk.wait()
+        write(file, changes, **options)
+
+    monkeypatch.setattr(HistoryFile, "write", waiting_write)
+    yield disk
+    disk.set()
+
+
+async def test_a_disk_that_hangs_costs_no_memory_and_catches_up(tmp_path, monkeypatch, disk):
+    def bytes_after(pids):
+        for pid in pids:
+            monitor.add(refusal(pid))
+        gc.collect()
+        snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, history.__file__)])
+        return sum(each.size for each in snapshot.traces)
+
+    monkeypatch.setattr(refusals, "MAX_REFUSALS", 3)
+    async with monitoring(tmp_path) as monitor:
+        monitor.add(refusal(1))
+        await until(lambda: disk.writes)
+        tracemalloc.start()
+        try:
+            growth_bytes = bytes_after(range(2, 2000))
+        finally:
+            tracemalloc.stop()
+            disk.set()
+    assert growth_bytes < 4096
+    with contextlib.closing(sqlite3.connect(tmp_path / "history.sqlite3")) as db:
+        pids = db.execute(
+            "SELECT json_extract(CAST(json AS TEXT), '$.pid') FROM records WHERE kind = 'refusal'"
+        ).fetchall()
+    assert pids == [(1997,), (1998,), (1999,)]
+
+
+async def test_a_burst_is_written_whole_in_small_parts(tmp_path, monkeypatch, disk):
+    monkeypatch.setattr(history, "MAX_CHANGES_IN_ONE_WRITE", 10)
+    disk.set()
+    async with monitoring(tmp_path) as monitor:
+        for pid in range(1, 25):
+            monitor.add(refusal(pid))
+        await until(lambda: sum(disk.writes) == 25)
+        assert disk.writes == [10, 10, 5]
+    async with monitoring(tmp_path) as monitor:
+        assert kept(monitor) == [(pid, 1) for pid in range(1, 25)]
+
+
+async def test_changes_that_come_during_a_write_are_gathered_too(tmp_path, monkeypatch):
+    write, loop, writes = HistoryFile.write, asyncio.get_running_loop(), []
+
+    def write_with_news(file, changes, **options):
+        writes.append(len(changes))
+        loop.call_soon_threadsafe(add_one_now_and_one_soon)
+        write(file, changes, **options)
+
+    def add_one_now_and_one_soon():
+        if len(writes) == 1:
+            monitor.add(refusal(2))
+            loop.call_later(history.GATHER_SECONDS / 2, monitor.add, refusal(3))
+
+    monkeypatch.setattr(HistoryFile, "write", write_with_news)
+    async with monitoring(tmp_path) as monitor:
+        monitor.add(refusal(1))
+        await until(lambda: len(writes) == 2)
+        assert writes == [2, 3]  # Each has the job's record too.
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+async def test_a_stop_during_a_stalled_write_loses_nothing(tmp_path, monkeypatch, disk, is_deleted):
+    monkeypatch.setattr(history, "MAX_CHANGES_IN_ONE_WRITE", 2)
+    async with monitoring(tmp_path) as monitor:
+        for pid in range(1, 9):
+            monitor.add(refusal(pid))
+        await until(lambda: disk.writes)
+        monitor.add(refusal(1))
+        if is_deleted:
+            for path in list(tmp_path.iterdir()):
+                path.unlink()
+        asyncio.get_running_loop().call_later(0.05, disk.set)
+    async with monitoring(tmp_path) as monitor:
+        assert kept(monitor) == [(1, 2), *((pid, 1) for pid in range(2, 9))]
+
+
+async def test_a_disk_that_hangs_does_not_hold_up_a_stop(tmp_path, monkeypatch, disk, caplog):
+    monkeypatch.setattr(history, "STOP_SECONDS", 0.01)
+    async with monitoring(tmp_path) as monitor:
+        monitor.add(refusal(1))
+    assert "the last changes to the history may be lost" in caplog.text
 
 
 async def test_a_deleted_file_is_written_anew(tmp_path):

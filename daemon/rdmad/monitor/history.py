@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import logging
 import sqlite3
-import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -19,6 +20,9 @@ from rdmad.protocol.jobs import Job, RefusedCall
 MAX_AGE_SECONDS = 30 * 86_400
 GATHER_SECONDS = 0.2
 RETRY_SECONDS = 10
+STOP_SECONDS = 10
+# A write holds its records in memory twice over, even those that are pushed out meanwhile.
+MAX_CHANGES_IN_ONE_WRITE = 256
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +30,9 @@ ItemT = TypeVar("ItemT", Job, RefusedCall)
 
 _MODELS: dict[str, type[Job] | type[RefusedCall]] = {"job": Job, "refusal": RefusedCall}
 _KINDS = {model: kind for kind, model in _MODELS.items()}
+_FAILURES = (OSError, sqlite3.Error, Unusable)
+
+Changes = dict[int, Job | RefusedCall | None]
 
 
 @dataclass(slots=True)
@@ -40,11 +47,12 @@ class History:
         self.error: str | None = None
         self._path = folder / FILE_NAME if folder else None
         self._file: HistoryFile | None = None
-        self._using_file = threading.Lock()  # A cancelled task leaves its thread running.
+        self._writer = ThreadPoolExecutor(1, "rdmad-history")  # One thread, so that no write overtakes another.
         self._items: dict[int, Job | RefusedCall] = {}
-        self._changed: set[int] = set()
+        self._changed: dict[int, None] = {}  # In the order in which they began to wait.
         self._has_changes = asyncio.Event()
         self._last_serial = 0
+        self._last_serial_in_file = 0
 
     def next_serial(self) -> int:
         self._last_serial += 1
@@ -56,11 +64,14 @@ class History:
 
     def delete(self, kept: Kept[ItemT]) -> None:
         del self._items[kept.serial]
-        self._note(kept.serial)
+        if kept.serial <= self._last_serial_in_file:
+            self._note(kept.serial)
+        else:  # Or the changes would pile up for as long as a disk hangs.
+            self._changed.pop(kept.serial, None)
 
     def _note(self, serial: int) -> None:
         if self._path:
-            self._changed.add(serial)
+            self._changed[serial] = None
             self._has_changes.set()
 
     def loaded(self, model: type[ItemT]) -> list[Kept[ItemT]]:
@@ -70,10 +81,10 @@ class History:
         try:
             if self._path:
                 self._items = await asyncio.to_thread(self._read, self._path)
-        except (OSError, sqlite3.Error, Unusable) as error:
+        except _FAILURES as error:
             self._fail(error)
             self._path = None  # What is in the file may be good, and must not be written over.
-        self._last_serial = max(self._items, default=0)
+        self._last_serial = self._last_serial_in_file = max(self._items, default=0)
 
     def _read(self, path: Path) -> dict[int, Job | RefusedCall]:
         try:
@@ -96,24 +107,47 @@ class History:
             self._file = None
             file.close()
 
-    def _write(self, path: Path, changes: dict[int, Job | RefusedCall | None], anew: bool) -> None:
+    def _write(self, path: Path, changes: Changes, anew: bool) -> None:
+        """A failure closes the file, which must then be written anew."""
         rows = {serial: (_KINDS[type(item)], to_json(item)) if item else None for serial, item in changes.items()}
-        with self._using_file:
-            try:
-                self._file = self._file or HistoryFile(path)
-                self._file.write(rows, anew=anew)
-            except BaseException:
-                self._close()
-                raise
+        try:
+            self._file = self._file or HistoryFile(path)
+            self._file.write(rows, anew=anew)
+        except BaseException:
+            self._close()
+            raise
+
+    def _write_last(self, path: Path, changes: Changes, everything: Changes) -> None:
+        """Only here is it known how the write before it ended."""
+        if self._file:
+            with contextlib.suppress(*_FAILURES):
+                self._write(path, changes, anew=False)
+        try:
+            if not self._file:
+                self._write(path, everything, anew=True)
+            self._close()
+        except _FAILURES as error:
+            self._fail(error)
+
+    def _take_changes(self, most: int | None = None) -> Changes:
+        changes = {serial: self._items.get(serial) for serial in islice(self._changed, most)}
+        for serial in changes:
+            del self._changed[serial]
+        self._last_serial_in_file = max([self._last_serial_in_file, *changes])
+        return changes
+
+    def _take_everything(self) -> Changes:
+        self._changed.clear()
+        self._last_serial_in_file = self._last_serial
+        return dict(self._items)
 
     async def _flush(self, path: Path) -> None:
         """After a failure it starts over once, as the file may only have been deleted."""
-        for anew in (False, True) if self._file and not self.error else (True,):
-            changes = {serial: self._items.get(serial) for serial in (self._items if anew else self._changed)}
-            self._changed = set()
+        for anew in (False, True) if self._file else (True,):
+            changes = self._take_everything() if anew else self._take_changes(MAX_CHANGES_IN_ONE_WRITE)
             try:
-                await asyncio.to_thread(self._write, path, changes, anew)
-            except (OSError, sqlite3.Error, Unusable) as error:
+                await _to_its_end(self._writer.submit(self._write, path, changes, anew))
+            except _FAILURES as error:
                 if anew:
                     self._fail(error)
             else:
@@ -125,11 +159,23 @@ class History:
             return
         try:
             while True:
-                await (asyncio.sleep(RETRY_SECONDS) if self.error else self._has_changes.wait())
-                await asyncio.sleep(GATHER_SECONDS)
-                self._has_changes.clear()
+                if self.error:
+                    await asyncio.sleep(RETRY_SECONDS)
+                elif len(self._changed) < MAX_CHANGES_IN_ONE_WRITE:
+                    if not self._changed:
+                        self._has_changes.clear()
+                        await self._has_changes.wait()
+                    await asyncio.sleep(GATHER_SECONDS)
                 await self._flush(path)
         finally:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._flush(path), RETRY_SECONDS)
-                await asyncio.to_thread(self._close)
+            last = self._writer.submit(self._write_last, path, self._take_changes(), self._take_everything())
+            self._writer.shutdown(wait=False)
+            try:
+                await asyncio.wait_for(_to_its_end(last), STOP_SECONDS)
+            except TimeoutError:
+                log.error("the last changes to the history may be lost: %s was not written in %s s", path, STOP_SECONDS)
+
+
+def _to_its_end(write: Future[None]) -> asyncio.Future[None]:
+    """Its changes are no longer noted as waiting, so a cancelled task must not cancel it."""
+    return asyncio.shield(asyncio.wrap_future(write))
