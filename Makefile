@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 LIBRARY := daemon/rdmad/librdmad-run.so
 C_FILES := $(wildcard native/*.[ch] tests/*/*.[ch] benchmarks/*/*.c examples/*.c)
 
-.PHONY: run install dist deb rpm image lock test test-host test-beside-guest test-kernel test-slow test-old-kernel test-rdma-core test-deploy test-adapter soak churn flood bench lint native guest-programs instant-adapter
+.PHONY: run install dist deb rpm image lock check test test-host test-kernel test-slow test-old-kernel test-rdma-core test-deploy test-adapter soak churn flood bench lint native guest-programs instant-adapter
 
 run: $(INSTALLED)
 	@printf '%s\n' '' 'Starting rdmad with simulated devices. In another terminal, try:' '' \
@@ -36,26 +36,26 @@ lock: $(INSTALLED)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate \
 	  $(if $(UPGRADE),--upgrade) --output-file deploy/requirements.lock pyproject.toml
 
-# A guest leaves most of one core idle, so the tests that only compute run beside it.
-BESIDE_GUEST := $(addprefix tests/,test_packaging.py test_docs.py simulation fuzz policy broker)
-
 test: $(INSTALLED)
-	@$(MAKE) --no-print-directory test-host LEFT_OUT='$(BESIDE_GUEST)'
-	@$(MAKE) --no-print-directory --jobs 2 --output-sync=target --keep-going test-kernel test-beside-guest
+	@$(MAKE) --no-print-directory --keep-going test-host test-kernel
 
 # The tests start hundreds of programs, and each would compile the package anew where Python may write no bytecode.
 test-host: $(INSTALLED)
 	@$(BIN)/python -m compileall -q daemon tests
-	$(BIN)/pytest --numprocesses 3 $(addprefix --ignore=,$(LEFT_OUT))
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(TESTS)
 
-test-beside-guest: $(INSTALLED)
-	$(BIN)/pytest $(BESIDE_GUEST)
+NEED_BROWSER_OR_PACKAGE := $(addprefix tests/,server/test_status_page.py test_packaging.py released)
+
+check: $(INSTALLED)
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync=target --keep-going lint test-host \
+	  TESTS='$(addprefix --ignore=,$(NEED_BROWSER_OR_PACKAGE))'
 
 test-kernel: $(INSTALLED)
 	@tools/test-kernel
 
 test-slow: $(INSTALLED)
 	tools/test-kernel tests/systemd -m slow
+	tools/test-kernel tests/two_hosts -m slow
 
 test-old-kernel: $(INSTALLED)
 	VM_KERNEL=linux-image-amd64 tools/test-kernel tests/cgroup_v1

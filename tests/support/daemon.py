@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import forked
+
 BIN = Path(sys.executable).parent
 PATIENCE_SECONDS = 90
 
@@ -24,7 +26,7 @@ def eventually(check, seconds=PATIENCE_SECONDS):
     give_up_at = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < give_up_at, "it never came true"
-        time.sleep(0.02)
+        time.sleep(0.01)
     return result
 
 
@@ -95,25 +97,19 @@ class Daemon:
             (self.folder / "token").write_text(token + "\n")
             config = f'http.token_file = "token"\n{config}'
         self.config_path.write_text(config)
-        self._command = [
-            *prefix,
-            BIN / "rdmad",
-            "--config",
-            self.config_path,
-            "--socket",
-            self.socket,
-            "--listen",
-            "127.0.0.1:0",
-        ]
-        self._command += [*flags, *["--simulate"] * simulate]
+        self._prefix = prefix
+        self._flags = ["--config", self.config_path, "--socket", self.socket, "--listen", "127.0.0.1:0", *flags]
+        self._flags += ["--simulate"] * simulate
         self._preexec_fn = preexec_fn
         self._clients = contextlib.ExitStack()
 
     def start(self):
         with (self.folder / "log").open("w") as log:
-            self.process = subprocess.Popen(
-                self._command, stdout=log, stderr=log, preexec_fn=self._preexec_fn, env=environment(self.code)
-            )
+            if self.code or self._prefix or self._preexec_fn:
+                options = {"stdout": log, "stderr": log, "preexec_fn": self._preexec_fn, "env": environment(self.code)}
+                self.process = subprocess.Popen([*self._prefix, BIN / "rdmad", *self._flags], **options)
+            else:
+                self.process = forked.Forked("rdmad", *self._flags, stdout=log.name)
 
         def ready():
             assert self.process.poll() is None, self.log
@@ -200,9 +196,8 @@ class Daemon:
         held = (status["rdma_connections"], status["tcp_connections"], status["queue_memory"]["used_bytes"])
         return not any(held) and not self.get("/v1/pool")["used_bytes"]
 
-    def ctl(self, *arguments, check=True):
-        command = [BIN / "rdmactl", "--socket", self.socket, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=4 * PATIENCE_SECONDS)
+    def ctl(self, *arguments, check=True, user=None):
+        done = forked.run("rdmactl", "--socket", self.socket, *arguments, user=user)
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == 0 or not check, done.stderr
         return done
