@@ -3,8 +3,6 @@ import os
 
 import pytest
 
-from rdmad.client.grants import spare_qps
-
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.daemon import Daemon  # noqa: E402
@@ -41,16 +39,6 @@ def pytest_runtest_makereport(item):
 def no_stray_daemon(monkeypatch, tmp_path):
     """No test may reach a daemon that it did not start."""
     monkeypatch.setenv("RDMAD_SOCKET", str(tmp_path / "absent.sock"))
-
-
-@pytest.fixture(autouse=True)
-def no_spare_qps(request, monkeypatch):
-    """Spares come and go by the clock, which would upset every test that counts. Other programs still make theirs.
-
-    Setups must not even be counted: the loop of `rdmad.sync` outlives the test, and would act on them after it.
-    """
-    if not request.node.get_closest_marker("with_spare_qps"):
-        monkeypatch.setattr(spare_qps.SpareQps, "note_setup", lambda *_: None)
 
 
 @pytest.fixture

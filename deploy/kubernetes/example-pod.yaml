@@ -12,7 +12,7 @@ spec:
     supplementalGroups: [9474]
   initContainers:
     - name: preload-library
-      image: localhost/rdmad:0.2.0
+      image: localhost/rdmad:0.3.0
       args: [cp, /usr/lib/rdmad/librdmad-run.so, /rdmad]
       volumeMounts:
         - {name: library, mountPath: /rdmad}

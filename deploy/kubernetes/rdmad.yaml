@@ -59,7 +59,7 @@ spec:
         kubernetes.io/os: linux
       containers:
         - name: rdmad
-          image: localhost/rdmad:0.2.0
+          image: localhost/rdmad:0.3.0
           args: [rdmad]
           securityContext:
             # For two things that no capability gives: leave to open /dev/infiniband, and the node's cgroup namespace,
@@ -91,7 +91,7 @@ spec:
             - {name: pod-names, mountPath: /var/log/pods, readOnly: true}
         # Without this container all else works, but only refusals under `rdmactl run` are seen, and no limit is raised.
         - name: rdmad-root
-          image: localhost/rdmad:0.2.0
+          image: localhost/rdmad:0.3.0
           args: [rdmad-root]
           securityContext:
             # For /dev/kmsg and the node's cgroup namespace. The image leaves it no network, and these capabilities:

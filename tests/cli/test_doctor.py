@@ -1,5 +1,4 @@
 import json
-import subprocess
 import threading
 
 import pytest
@@ -12,14 +11,15 @@ from rdmad.monitor.census import Entry, Sighting
 from rdmad.monitor.checks import cgroups, memlock
 from rdmad.monitor.checks.node import LIVE, Node, Roots
 from rdmad.policy.config import Doctor
-from tests.support.daemon import BIN, device
+from tests.support import forked
+from tests.support.daemon import device
 from tests.support.sysfs import write_device, write_tree
 
 POD = "/kubepods/burstable/pod12345678-1234-1234-1234-123456789abc/1"
 
 
 def doctor(*arguments):
-    done = subprocess.run([BIN / "rdmactl", "doctor", "--json", *arguments], capture_output=True, text=True)
+    done = forked.run("rdmactl", "doctor", "--json", *arguments)
     assert "Traceback" not in done.stderr, done.stderr
     return done.returncode, [(each["id"], each["subject"]) for each in json.loads(done.stdout)["findings"]]
 

@@ -9,7 +9,8 @@ import time
 
 import pytest
 
-from tests.support.daemon import BIN, device, eventually, hold
+from tests.support import forked
+from tests.support.daemon import device, eventually, hold
 from tests.support.health import DOWN
 from tests.support.sysfs import write_device, write_tree
 
@@ -17,7 +18,7 @@ QUICK = "doctor.every_seconds = 0.2\n"
 
 
 def rdmactl(*arguments):
-    done = subprocess.run([BIN / "rdmactl", *arguments], capture_output=True, text=True, timeout=60)
+    done = forked.run("rdmactl", *arguments)
     assert "Traceback" not in done.stderr, done.stderr
     return done.returncode, done.stdout.strip()
 

@@ -14,7 +14,7 @@ from tests.support.pairs import exchange, pair, path_of, until
 
 HELLO = {
     "protocol": "rdmad",
-    "versions": [1],
+    "versions": [2],
     "connector": True,
     "max_message_bytes": 99,
     "window_bytes": 99,

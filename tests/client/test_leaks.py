@@ -12,8 +12,6 @@ from tests.support.daemon import device, eventually
 from tests.support.pairs import exchange, pair, until
 from tests.support.programs import running, said_by
 
-pytestmark = pytest.mark.with_spare_qps
-
 
 @pytest.fixture
 def daemon(start_daemon):

@@ -11,8 +11,6 @@ from tests.support.daemon import device
 from tests.support.pairs import exchange, on, pair, spy, until
 from tests.support.spares import spares_of, warmed_up
 
-pytestmark = pytest.mark.with_spare_qps
-
 
 async def test_both_ends_take_a_spare_in_one_call_each_and_the_spares_go_when_idle(start_daemon, monkeypatch):
     daemon = start_daemon(device())

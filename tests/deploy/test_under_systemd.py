@@ -115,11 +115,11 @@ def test_the_three_steps_of_rolling_out(service):
     assert not left_behind()
 
 
-def test_the_deb_takes_over_from_make_install_of_the_first_release(service):
+def test_the_deb_takes_over_from_make_install_of_the_last_release(service):
     shell(f"tar --extract --no-same-owner --directory=/ --file {BUILT}/released.tar")
     service.config_path.write_text(EDITED)
     shell(f"{BUILT}/released/tools/install --activate")
-    assert service.get("/v1/status")["version"] == "0.1.0"
+    assert service.get("/v1/status")["version"] == "0.2.0"
     with numbered_stream() as stream:
         next(stream)
         before = grants(service)
@@ -128,7 +128,7 @@ def test_the_deb_takes_over_from_make_install_of_the_first_release(service):
         shell(re.search(r"^  (rm -r /.*)$", refused.stdout, re.MULTILINE)[1])
         install("deb")
         status = service.get("/v1/status")
-        assert status["version"] != "0.1.0" and status["queue_memory"]["limit_bytes"] == 123 << 20
+        assert status["version"] != "0.2.0" and status["queue_memory"]["limit_bytes"] == 123 << 20
         print(f"{next(stream)[0]} messages came back")
         assert grants(service) == before
     assert not [name for name in left_behind() if "/local/" in name]

@@ -93,7 +93,7 @@ async def _connection(is_connector=False):
 
 
 def _handshake_lines(is_connector, endpoint=None):
-    hello = {"protocol": "rdmad", "versions": [1], "connector": is_connector, "fallback": True}
+    hello = {"protocol": "rdmad", "versions": [2], "connector": is_connector, "fallback": True}
     messages = [
         hello | {"max_message_bytes": 999, "window_bytes": 999},
         {"type": "propose", "epoch": 1, "gid": endpoint and "::1", "routed": False, "try_another_port": False},

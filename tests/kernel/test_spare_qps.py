@@ -5,8 +5,6 @@ from rdmad.client.grants.calls import Calls
 from tests.support.pairs import exchange, on, pair, spy, until
 from tests.support.spares import spares_of, warmed_up
 
-pytestmark = pytest.mark.with_spare_qps
-
 
 @pytest.mark.parametrize("waits", [True, False])
 async def test_a_connection_on_spares_carries_messages_and_the_rest_are_destroyed(daemon, address, monkeypatch, waits):

@@ -1,4 +1,4 @@
-"""One end of a connection, written against release 0.1.0 and never changed to suit a later one.
+"""One end of a connection, written against the first release and never changed to suit a later one.
 
 It takes an order on each line of its input, as [name, arguments...], and prints the answer as JSON.
 """
@@ -74,7 +74,6 @@ class Peer:
         return sorted(set(self.buffer))
 
     async def call(self, method):
-        """For what a later release has added to a connection."""
         await getattr(self.connection, method)()
 
     async def close(self):

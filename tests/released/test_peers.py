@@ -1,4 +1,4 @@
-"""A released library and today's, against each other and against each other's daemon."""
+"""The last release's library and today's, against each other and against each other's daemon."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import rdmad
 from tests.support.daemon import device, environment, eventually
 from tests.support.pairs import pair
 
@@ -21,7 +22,7 @@ class Peer:
         self.process = stack.enter_context(
             subprocess.Popen(
                 [sys.executable, Path(__file__).with_name("peer.py")],
-                env=environment(code, RDMAD_SOCKET=daemon.socket),
+                env=environment(code, **{"RDMAD_SOCKET": daemon.socket} if daemon else {}),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
@@ -165,7 +166,7 @@ def test_an_old_peer_that_closes_still_gets_all_that_was_sent_to_it(start_daemon
 @pytest.mark.parametrize("old_role", ["connector", "acceptor"])
 def test_an_old_peer_gets_tcp_while_our_device_hangs_and_rdma_afterwards(start_daemon, released, join, old_role, stage):
     daemon = start_daemon(device())
-    daemon.fault("sim0", "hang", stage=stage)  # The old library knows nothing of this fault.
+    daemon.fault("sim0", "hang", stage=stage)
     ends = join(*mixed(old_role, released, daemon), timeout=6)
     assert [each["transport"] for each in all_do(ends, "grant")] == ["tcp"] * 2
     assert all_do(ends, "trade", 6) == [6] * 2
@@ -193,14 +194,6 @@ def test_an_old_daemon_hears_of_what_was_closed_while_it_was_away_and_frees_noth
 
 
 @pytest.mark.parametrize("old_role", ["connector", "acceptor"])
-def test_a_buffer_that_needs_several_keys_is_given_to_it_under_one(start_daemon, released, join, old_role):
-    daemon = start_daemon(device(max_window_size="64KiB"))
-    ends = join(*mixed(old_role, released, daemon))
-    old, new = ends if old_role == "connector" else ends[::-1]
-    assert (old.ask("fill", new.ask("expose"), 7), new.ask("exposed")) == (0, [7])
-
-
-@pytest.mark.parametrize("old_role", ["connector", "acceptor"])
 def test_behind_a_narrow_hop_todays_end_lowers_the_mtu_for_both(start_daemon, released, join, old_role):
     daemon = start_daemon(device(path_mtu=1024))
     ends = join(*mixed(old_role, released, daemon))
@@ -210,14 +203,34 @@ def test_behind_a_narrow_hop_todays_end_lowers_the_mtu_for_both(start_daemon, re
     assert min(each["mtu"] for each in all_do(ends, "grant")) == 1024
 
 
-async def test_an_old_daemon_is_not_asked_again_and_again_for_a_partition(start_daemon, released):
-    start_daemon(device(), code=released)
-    async with pair(pkey=0x8002) as (near, _):
-        assert near.grant.reason == "no_partition"
+@pytest.mark.parametrize("old_role", ["connector", "acceptor"])
+def test_a_buffer_that_needs_several_keys_is_shared(start_daemon, released, join, old_role):
+    ends = join(*mixed(old_role, released, start_daemon(device(max_window_size="64KiB"))))
+    for owner, user in (ends, ends[::-1]):
+        assert (user.ask("fill", owner.ask("expose"), 7), owner.ask("exposed")) == (0, [7])
 
 
-def test_health_and_doctor_make_the_checks_that_an_old_daemon_does_not(start_daemon, released):
+def test_todays_commands_read_its_daemon(start_daemon, released):
     daemon = start_daemon(device(), code=released)
+    daemon.open(holder="web")
     daemon.fault("sim0", "port_down")
     eventually(lambda: daemon.ctl("health", check=False).stdout.startswith("port_down sim0/1"))
     assert "failure port_down: sim0/1" in daemon.ctl("doctor", check=False).stdout
+    assert "0.2.0" in daemon.ctl("status").stdout
+    assert all("web" in daemon.ctl(command).stdout for command in ("holders", "connections"))
+
+
+async def test_a_peer_of_the_first_release_is_told_to_upgrade(install_release):
+    with contextlib.ExitStack() as stack:
+        old = Peer(stack, install_release("0.1.0"), None)
+        with pytest.raises(rdmad.ConnectionLost, match=r"speaks versions \[1\].*upgrade rdmad"):
+            await rdmad.connect("127.0.0.1", old.ask("listen", {}))
+
+
+async def test_a_daemon_of_the_first_release_is_named_as_the_cause(start_daemon, install_release):
+    daemon = start_daemon(device(), code=install_release("0.1.0"))
+    async with pair() as (near, _):
+        assert (near.grant.reason, "older release" in near.grant.detail) == ("no_daemon", True)
+    for command in ("status", "holders", "connections", "jobs", "top"):
+        done = daemon.ctl(command, check=False)
+        assert done.returncode and "older release" in done.stdout + done.stderr, command

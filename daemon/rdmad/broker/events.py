@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rdmad.protocol.errors import Unavailable
-from rdmad.protocol.events import FABRICS_FEATURE, SPARE_QPS_FEATURE, Event
+from rdmad.protocol.events import Event
 
 MAX_EVENTS_QUEUED = 4096
 MAX_LISTENERS_TO_ALL = 64
@@ -44,7 +44,7 @@ class Subscription:
 class Events:
     def __init__(self) -> None:
         self.listeners_cut_off = 0
-        self.greeting = Event(kind="subscribed", features=[FABRICS_FEATURE, SPARE_QPS_FEATURE])
+        self.greeting = Event(kind="subscribed", features=["fabrics", "spare_qps"])
         self.taps: list[Callable[[Event], None]] = []
         self._by_holder: dict[str | None, set[Subscription]] = {}
 

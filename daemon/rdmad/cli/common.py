@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from typing import Any, ParamSpec
 
 import click
@@ -23,6 +23,7 @@ Arguments = ParamSpec("Arguments")
 Row = dict[str, Any]
 
 ROWS_FOR_PEOPLE = 200
+UNSERVED_RELEASES = ("0.1.0",)
 COULD_NOT_CHECK = 2  # An exit status.
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
@@ -66,12 +67,16 @@ def run_async(command: Callable[Arguments, Coroutine[Any, Any, None]]) -> Callab
     return run
 
 
-def open_socket() -> contextlib.closing[DaemonSocket]:
-    return contextlib.closing(DaemonSocket(daemon_sockets()))
+@contextlib.asynccontextmanager
+async def open_socket() -> AsyncIterator[DaemonSocket]:
+    with contextlib.closing(DaemonSocket(daemon_sockets())) as daemon:
+        if (version := (await daemon.call("org.varlink.service.GetInfo", {}))["version"]) in UNSERVED_RELEASES:
+            raise NoDaemon(f"the daemon is of an older release, {version}; upgrade it")
+        yield daemon
 
 
 async def call(method: str, **parameters: object) -> Row:
-    with open_socket() as daemon:
+    async with open_socket() as daemon:
         return await daemon.call(method, parameters)
 
 
@@ -79,7 +84,7 @@ async def list_all(method: str, limit: int | None = None, **filters: object) -> 
     """Follows the cursor to the end, or to `limit` items."""
     items: list[Row] = []
     cursor = None
-    with open_socket() as daemon:
+    async with open_socket() as daemon:
         while True:
             wanted = min(MAX_PAGE_ITEMS, limit - len(items)) if limit else MAX_PAGE_ITEMS
             page = await daemon.call(method, {"limit": wanted, "cursor": cursor, **filters})

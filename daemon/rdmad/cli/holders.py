@@ -27,7 +27,7 @@ LOWER_BOUNDS = (
 
 
 def _job(holder: Row) -> str | None:
-    return short_id(holder["job"]) if holder.get("job") else holder["unit"]
+    return short_id(holder["job"]) if holder["job"] else holder["unit"]
 
 
 def _limits(found: list[Row]) -> list[str]:
@@ -35,7 +35,7 @@ def _limits(found: list[Row]) -> list[str]:
         "Cgroup {cgroup} has {used} of {limit} {resource} on {device}.".format_map(limit)
         for holder in found
         for device in holder["devices"]
-        for limit in device.get("cgroup_limits", [])
+        for limit in device["cgroup_limits"]
     )
     return list(dict.fromkeys(lines))[:ROWS_FOR_PEOPLE]
 
@@ -78,7 +78,7 @@ async def holders(exited: bool, device: str | None, as_json: bool) -> None:
         refused = [
             f"{each['name']} went without one-sided RDMA {each['pins_refused']} times: {each['last_pin_refusal']}."
             for each in page["items"]
-            if each.get("pins_refused")
+            if each["pins_refused"]
         ][:ROWS_FOR_PEOPLE]
         show(
             holders_table(page["items"], ROWS_FOR_PEOPLE, peaks=exited),

@@ -35,11 +35,11 @@ def _quota_text(quota: Row) -> str:
     of_count = "" if quota["max_connections"] is None else f" of {quota['max_connections']}"
     size = size_text(quota["used_bytes"]) if quota["limit_bytes"] is None else budget_text(quota)
     parts = [f"{quota['connections']}{of_count} connections", size]
-    if quota.get("job"):
+    if quota["job"]:
         parts[-1] += f" in the largest, {short_id(quota['job'])}"
-    if quota.get("memlock_bytes") is not None:
+    if quota["memlock_bytes"] is not None:
         parts.append(f"memlock {size_text(quota['memlock_bytes'])}")
-    parts += [f"{key}={quota[key]}" for key in ("hca_handle", "hca_object") if quota.get(key) is not None]
+    parts += [f"{key}={quota[key]}" for key in ("hca_handle", "hca_object") if quota[key] is not None]
     return f"{quota['subject']}: {', '.join(parts)}"
 
 
@@ -53,23 +53,22 @@ def status_table(found: Row) -> Table:
         ("devices", f"{found['devices']}{' (simulated)' if found['simulated'] else ''}"),
         ("holders", found["holders"]),
         ("connections", f"{found['rdma_connections']} on RDMA, {found['tcp_connections']} on TCP"),
-        ("spare QPs", str(found.get("spare_qps", 0))),
+        ("spare QPs", str(found["spare_qps"])),
         ("queue memory", budget_text(found["queue_memory"])),
         ("pool", budget_text(found["pool"])),
         ("fallbacks", _by_reason(found["fallbacks"]) or "none"),
     ]
-    if refused := found.get("pins_refused"):
+    if refused := found["pins_refused"]:
         rows.append(("pins refused", f"{_by_reason(refused)}; see rdmactl holders"))
-    if "tracing" in found:  # A daemon of release 0.1.0 has none of these.
-        rows += [
-            ("jobs", found["live_jobs"]),
-            ("refusals", _by_reason(found["refusals"]) or "none"),
-            ("tracing", f"{found['tracing']}: {found['tracing_detail']}"),
-        ]
-        rows += [("warning", each.evidence) for each in blind_spots(Status.model_validate(found | {"quotas": []}))]
+    rows += [
+        ("jobs", found["live_jobs"]),
+        ("refusals", _by_reason(found["refusals"]) or "none"),
+        ("tracing", f"{found['tracing']}: {found['tracing_detail']}"),
+    ]
+    rows += [("warning", each.evidence) for each in blind_spots(Status.model_validate(found | {"quotas": []}))]
     for quota in found["quotas"]:
         rows.append(("quota", _quota_text(quota)))
-        rows += [("warning", text) for text in [quota["error"], *quota.get("warnings", [])] if text]
+        rows += [("warning", text) for text in [quota["error"], *quota["warnings"]] if text]
     return table(("", ""), rows)
 
 
@@ -146,7 +145,7 @@ async def connections(as_json: bool, **filters: str | None) -> None:
             each["device"] and each["device"] + " (simulated)" * each["simulated"],
             None
             if each["send_wr"] is None
-            else f"{each['send_wr']}/{each['recv_wr']}" + " (elastic)" * each.get("elastic", False),
+            else f"{each['send_wr']}/{each['recv_wr']}" + " (elastic)" * each["elastic"],
             each["reason"],
         )
         for each in page["items"]
@@ -184,7 +183,7 @@ async def pool(as_json: bool) -> None:
 @run_async
 async def events(as_json: bool) -> None:
     """Follow the daemon's events, one to a line."""
-    with open_socket() as daemon:
+    async with open_socket() as daemon:
         async for reply in daemon.stream("Subscribe", {"all": True}):
             event = {name: value for name, value in reply["event"].items() if value is not None}
             if as_json:

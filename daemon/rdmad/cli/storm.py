@@ -79,14 +79,14 @@ async def _round(daemon: DaemonSocket, request: Row, count: int, max_order: int 
 async def storm(count: int, max_order: int | None, as_json: bool, **request: object) -> None:
     """Open N connections, fail the port, restore it, and see them return."""
     console = Console(stderr=True)
-    with (
-        open_socket() as daemon,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
-    ):
-        results = {
-            name: await _round(daemon, request | {"pooled": pooled, "will_confirm": True}, count, max_order, progress)
-            for name, pooled in (("pooled", True), ("unpooled", False))
-        }
+    async with open_socket() as daemon:
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            results = {
+                name: await _round(
+                    daemon, request | {"pooled": pooled, "will_confirm": True}, count, max_order, progress
+                )
+                for name, pooled in (("pooled", True), ("unpooled", False))
+            }
     if as_json:
         print_json({"simulated": True, **results})
         return

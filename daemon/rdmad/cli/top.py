@@ -27,16 +27,14 @@ ROWS_IN_TOP = 15
 
 
 async def _snapshot() -> Row:
-    lists = {"devices": "ListDevices", "holders": "ListHolders", "mad_queues": "ListMadQueues"}
-    snapshot = await call("GetStatus")
-    if "tracing" in snapshot["status"]:  # A daemon of release 0.1.0 knows no jobs.
-        lists["jobs"] = "ListJobs"
-    return snapshot | {name: (await list_all(method))["items"] for name, method in lists.items()}
+    lists = {"devices": "ListDevices", "holders": "ListHolders", "mad_queues": "ListMadQueues", "jobs": "ListJobs"}
+    found = {name: (await list_all(method))["items"] for name, method in lists.items()}
+    return await call("GetStatus") | found
 
 
 def _screen(snapshot: Row) -> list[Table | str]:
     parts: list[Table | str] = [status_table(snapshot["status"]), "", devices_table(snapshot["devices"])]
-    if snapshot.get("jobs"):
+    if snapshot["jobs"]:
         parts += ["", jobs_table(snapshot["jobs"], ROWS_IN_TOP)]
     if snapshot["holders"]:
         parts += ["", holders_table(snapshot["holders"], ROWS_IN_TOP)]

@@ -40,7 +40,7 @@ def _profile(settings: config.SimulatedDevice, host_bytes: int) -> Profile:
 
 
 def _checksum(settings: config.SimulatedDevice) -> int:
-    """Settings that release 0.1.0 lacked count only if they are given, so the ids in its stored books stay the same."""
+    """Settings outside the repr count only if they are given, so that the ids in stored books stay the same."""
     fields = type(settings).model_fields
     later = [
         f"{name}={value}" for name, value in settings if name in settings.model_fields_set and not fields[name].repr

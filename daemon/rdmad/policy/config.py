@@ -199,7 +199,7 @@ class SimulatedDevice(Input):
     windows: Flag | None = None
     foreign_mad_classes: list[Count] = []
     gids: list[SimulatedGid] | None = Field(None, max_length=256)
-    # A device's id is made from the repr, which must stay as it was in release 0.1.0.
+    # A device's id is made from the repr, and stored books name devices by it. So it takes no new field.
     max_mr_size: SizeSetting | None = Field(None, repr=False)
     max_window_size: SizeSetting | None = Field(None, repr=False)
     switch: Id = Field("default", repr=False)

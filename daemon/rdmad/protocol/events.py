@@ -5,10 +5,6 @@ from pydantic import Field
 from rdmad.protocol.base import Output
 from rdmad.protocol.devices import Stall
 
-# The daemon takes `reach`, and has `ReportPath`.
-FABRICS_FEATURE = "fabrics"
-SPARE_QPS_FEATURE = "spare_qps"
-
 
 class Event(Output):
     kind: str = Field(
@@ -33,5 +29,5 @@ class Event(Output):
     slabs: list[str] | None = None
     fault: str | None = Field(None, description="The id that a fault was given.")
     stall: Stall | None = None
-    features: list[str] | None = Field(None, description="With `subscribed`: what this daemon has that 0.1.0 has not.")
+    features: list[str] | None = Field(None, description="With `subscribed`: `fabrics` and `spare_qps`.")
     network_namespace: int | None = Field(None, description="With `subscribed`: the inode of the daemon's.")

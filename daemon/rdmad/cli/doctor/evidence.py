@@ -29,8 +29,7 @@ async def from_daemon(config: Config, *, with_jobs: bool) -> Node:
     if with_jobs:
         pages = [await list_all("ListHolders", state=state) for state in ("live", "exited")]
         node.holders = [Holder.model_validate(each) for page in pages for each in page["items"]]
-        # A daemon of release 0.1.0 says nothing of tracing, and has no refusals to list.
-        node.refusals = await refusals(since=time.time() - RECENT_SECONDS) if status.tracing_detail else []
+        node.refusals = await refusals(since=time.time() - RECENT_SECONDS)
     return node
 
 

@@ -15,7 +15,6 @@ from rdmad.monitor.checks.every import CHECKS, Outcome
 from rdmad.monitor.checks.node import Check, Node, Pace
 from rdmad.policy.config import Config
 from rdmad.policy.findings import Finding
-from rdmad.protocol.errors import Problem
 from rdmad.protocol.findings import FindingPage
 
 CHECK_SECONDS = 20
@@ -35,17 +34,9 @@ class Examination:
     source: str
 
 
-async def _daemons_findings(**query: Any) -> Outcome:
-    page = FindingPage.model_validate(await list_all("ListFindings", **query))
-    return Outcome([Finding(**each.model_dump()) for each in page.items], page.left_out)
-
-
-async def _daemons_share(made_here: Iterable[Check], **query: object) -> Outcome | None:
-    """None from a daemon of release 0.1.0, which makes no checks."""
-    try:
-        findings, left_out = await _daemons_findings(unadjusted=True, **query)
-    except Problem:
-        return None
+async def _daemons_share(made_here: Iterable[Check], **query: Any) -> Outcome:
+    page = FindingPage.model_validate(await list_all("ListFindings", unadjusted=True, **query))
+    findings, left_out = [Finding(**each.model_dump()) for each in page.items], page.left_out
     ids, names = {each for check in made_here for each in check.ids}, {check.name for check in made_here}
     return Outcome(
         [each for each in findings if each.id not in ids], [each for each in left_out if each.check not in names]
@@ -114,9 +105,8 @@ async def quickly(
             async with asyncio.timeout(daemon_seconds):
                 node = await evidence.from_daemon(config, with_jobs=False)
                 share = await _daemons_share(at_once, scope="node")
-            checks = at_once if share else [check for check in CHECKS if check.pace is Pace.AT_ONCE]
-            outcomes = [every.run(check, node) for check in checks]
-            return Examination(node, every.joined([share, *outcomes] if share else outcomes), "the daemon")
+            outcomes = [every.run(check, node) for check in at_once]
+            return Examination(node, every.joined([share, *outcomes]), "the daemon")
     except (NoDaemon, TimeoutError) as error:
         absence = error
     node = await evidence.from_sysfs(config, captured, _threads, QUICK_DEVICES_SECONDS)

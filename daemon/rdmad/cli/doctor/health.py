@@ -15,7 +15,7 @@ import click
 from rdmad.cli.common import call
 from rdmad.client.grants.daemon_socket import NoDaemon
 from rdmad.policy.findings import Finding, adjusted
-from rdmad.protocol.errors import Error, Problem
+from rdmad.protocol.errors import Error
 from rdmad.protocol.findings import FindingPage
 from rdmad.protocol.text import printable
 from rdmad.server.config_file import DEFAULT_PATH, ConfigError, load_config
@@ -51,8 +51,6 @@ async def _judge(config_path: Path | None, sysfs: Path | None, clear: str | None
             return _verdict([Finding(**each.model_dump()) for each in page.items])
         except (NoDaemon, TimeoutError) as error:
             absence = error
-        except Problem:
-            pass  # Release 0.1.0 makes no checks.
     from rdmad.cli.doctor.examination import quickly  # The usual way has no time to load the checks.
 
     config = load_config(config_path)

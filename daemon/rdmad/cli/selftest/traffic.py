@@ -100,12 +100,11 @@ async def remote(device: Device, pkey: int | None, host: str, port: int) -> Outc
         async with connection.expose(memory, writable=True, require_one_sided=True) as window:
             await connection.send(REVERSE_WINDOW + window.token)
             await connection.recv()
-        if memory not in (data, data[::-1]):
+        if memory != data[::-1]:
             raise Failed("what the peer read from a window and wrote back has changed")
         _require_unbroken(connection, "rdma")
-        what = "messages" if memory == data else "messages, a read and a write"  # Release 0.1.0 only echoes.
         mtu, own_mtu = connection.grant.mtu, max(each.mtu or 0 for each in device.ports)
-        text = f"{what} crossed the fabric, at an MTU of {mtu}"
+        text = f"messages, a read and a write crossed the fabric, at an MTU of {mtu}"
         if mtu != own_mtu:
             return Outcome("differs", f"{text}, where the port has {own_mtu}; see rdmactl doctor on both hosts")
         return Outcome("ok", text)

@@ -18,7 +18,7 @@ from rdmad.client.core import handshake
 from rdmad.client.core.actions import Action, Connect, Notice, Obtain, Release, ReportPath, SetTimer, Timer
 from rdmad.client.core.core import RDMA, Core
 from rdmad.client.core.segments import Layout
-from rdmad.client.core.stream import OPEN, State
+from rdmad.client.core.stream import OPEN
 from rdmad.client.core.wire import Record, Violation
 from rdmad.client.rdma.path import RdmaPath
 from rdmad.client.waiting import Signal, Waiters, is_being_cancelled, spawn
@@ -123,18 +123,13 @@ class Driver(forks.OfOneProcess):
         self.step()
 
     def _on_bytes(self, data: bytes) -> None:
-        if self.stream.state is State.CLOSING:
-            self._drain()  # These bytes may end the stream, and a peer of release 0.1.0 waits for no acknowledgement.
         self.core.on_bytes(data)
         self.step()
 
     def _on_socket_lost(self, why: str) -> None:
-        self._drain()  # What the peer sent before it died is still ours.
-        self.lose(why)
-
-    def _drain(self) -> None:
         if self.core.segments and not self.is_inherited:
-            self.path.drain()
+            self.path.drain()  # What the peer sent before it died is still ours.
+        self.lose(why)
 
     def _on_connected(self, layout: Layout) -> None:
         self.core.on_connected(layout)

@@ -78,7 +78,7 @@ class Errands:
 
     async def _obtain(self, keeper: GrantKeeper, wanted: Obtain) -> None:
         def on_offer(offer: Grant) -> bool:
-            routed = offer.fabric == ETHERNET if offer.fabric else not offer.lid  # Release 0.1.0 names no fabric.
+            routed = offer.fabric == ETHERNET
             self._core.on_port(PortOffer(offer.gid or "::", routed, offer.fabric, offer.has_failed_peer))
             self._step()
             return wanted.wants_qp

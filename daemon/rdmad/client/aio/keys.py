@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from rdmad.client.aio import registration
-from rdmad.client.core.remote import Key
+from rdmad.client.core.remote import MAX_KEYS_PER_WINDOW, Key
 from rdmad.client.grants.pins import Pinned, pin
 from rdmad.client.grants.session import Session
 from rdmad.client.rdma.one_sided import Ticket
@@ -27,14 +27,14 @@ class _NoBind(Exception):
 class KeysOnPath(contextlib.AsyncExitStack):
     """One buffer's keys on one QP. Once this is closed, they reach nothing."""
 
-    def __init__(self, session: Session, path: RdmaPath, changed: Signal, most_keys: int) -> None:
+    def __init__(self, session: Session, path: RdmaPath, changed: Signal) -> None:
         super().__init__()
-        self._session, self._path, self._changed, self._most_keys = session, path, changed, most_keys
+        self._session, self._path, self._changed = session, path, changed
 
     async def make(self, view: memoryview, writable: bool, is_unwanted: Callable[[], bool]) -> list[Key]:
         """Raises Refused, saying why there are none."""
         path, adapter = self._path, self._path.adapter
-        if len(view) > self._most_keys * region_bytes(adapter.device.max_mr_bytes or NO_SIZE_LIMIT):
+        if len(view) > MAX_KEYS_PER_WINDOW * region_bytes(adapter.device.max_mr_bytes or NO_SIZE_LIMIT):
             why = f"{len(view)} bytes need more regions on {adapter.device.name} than the peer takes keys"
             raise Refused(why, reason=Reason.DEVICE_LIMIT)
         remote = Access.REMOTE_READ | Access.REMOTE_WRITE if writable else Access.REMOTE_READ
@@ -44,7 +44,7 @@ class KeysOnPath(contextlib.AsyncExitStack):
             try:
                 pinned, start = await self._bindable(view, local | Access.MW_BIND, writable)
                 parts = self._hold(pinned, start, len(view), adapter.max_window_bytes)
-                if len(parts) > self._most_keys:
+                if len(parts) > MAX_KEYS_PER_WINDOW:
                     raise _NoBind
                 return [await self._bound(part, remote, is_unwanted) for part in parts]
             except _NoBind:

@@ -120,7 +120,6 @@ async def subscribe_mads(device: str | None, mgmt_class: int, **request: Unpack[
         # As a client of its own, so that it ends with an exec, whatever the process's connections do.
         if (lifeline := await socket.attach(secrets.token_hex(8))) is not None:
             unless_it_works.callback(forks.close, lifeline)
-        given = {name: value for name, value in request.items() if value is not None}  # An old daemon knows fewer.
-        reply = await socket.call("OpenMadQueue", {"device": device, "mgmt_class": mgmt_class, **given})
+        reply = await socket.call("OpenMadQueue", {"device": device, "mgmt_class": mgmt_class, **request})
         unless_it_works.pop_all()
     return MadSubscription(paths, socket, reply["subscription"]["id"], lifeline)

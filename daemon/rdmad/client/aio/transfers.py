@@ -197,7 +197,7 @@ class Transfers:
         return request
 
     async def prompt_report(self, offset: int) -> None:
-        """Has the peer acknowledge the stream up to here, by an empty read, which every release answers at once."""
+        """Has the peer acknowledge the stream up to here, by an empty read, which it answers at once."""
         async with self._request_turn:
             await self._room_for_request()
             if self._prompted_to < offset and self._stream.state is OPEN:

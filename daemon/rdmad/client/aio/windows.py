@@ -137,8 +137,7 @@ class Window:
                 self._go_without_key(driver.grant.reason or Reason.PATH_FAILED, driver.grant.detail)
                 await self._changed.until(partial(self._must_let_go_of, None))
                 continue
-            most_keys = remote.MAX_KEYS_PER_WINDOW if driver.core.handshake.version > 1 else 1
-            async with KeysOnPath(driver.errands.session, path, self._changed, most_keys) as holder:
+            async with KeysOnPath(driver.errands.session, path, self._changed) as holder:
                 try:
                     await self._get_key(holder, path)
                     await self._changed.until(partial(self._must_let_go_of, path))

@@ -108,7 +108,7 @@ class Core:
 
     def on_connected(self, layout: Layout) -> None:
         if self.negotiation.state is State.CONNECTING and (theirs := self.negotiation.theirs):
-            sizes = probe_sizes(self.handshake.version, self.negotiation.mtu, layout.segment_bytes)
+            sizes = probe_sizes(self.negotiation.mtu, layout.segment_bytes)
             self.segments = Segments(self.stream, layout, theirs.recv_wr, sizes)
             self.negotiation.on_connected(self.segments.progress)
             self._advance()

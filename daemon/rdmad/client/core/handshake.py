@@ -54,12 +54,10 @@ class Handshake:
     def __init__(self, terms: Terms, stream: Stream, negotiation: Negotiation, say: Say, act: Act) -> None:
         self.state = State.GREETING
         self.may_use_tcp = False
-        self.version = wire.VERSIONS[0]
         self._terms = terms
         self._stream = stream
         self._negotiation = negotiation
         self._say, self._act = say, act
-        self._peer_is_patient = False  # It can start on TCP while an epoch goes on, which release 0.1.0 cannot.
         self._settled: wire.Settled | None = None
         self._waits_seconds: list[float] = []  # Until TCP, until refusing, and until the deadline.
         self._waits_over = 0
@@ -108,14 +106,13 @@ class Handshake:
             self._say_hello()
         if hello.connector == terms.is_connector:
             raise wire.Violation("it does not speak rdmad's protocol")
-        if not (shared_versions := set(hello.versions) & set(wire.VERSIONS)):
+        if set(hello.versions).isdisjoint(wire.VERSIONS):
             raise wire.Violation(
-                f"it speaks versions {hello.versions[:8]} of the protocol, and we speak {wire.VERSIONS}"
+                f"it speaks versions {hello.versions[:8]} of the protocol, and we speak {wire.VERSIONS}; "
+                "upgrade rdmad at the end that has the lower"
             )
-        self.version = max(shared_versions)
         self._stream.agree(hello.max_message_bytes, hello.window_bytes)
         self.may_use_tcp = terms.fallback and hello.fallback
-        self._peer_is_patient = hello.timeout_seconds is not None
         if hello.timeout_seconds and hello.timeout_seconds < terms.timeout_seconds / 2 and not self._waits_over:
             self._share_out(hello.timeout_seconds)
         self._move(Event.HELLO)
@@ -138,12 +135,8 @@ class Handshake:
             return
         negotiation, settled = self._negotiation, self._settled
         is_late = self._waits_over > (0 if self.may_use_tcp else 1)
-        if is_late and not self._peer_is_patient:
-            negotiation.withdraw()
-            negotiation.advance()
         if self._terms.is_connector:
-            can_start_early = self.may_use_tcp and self._peer_is_patient
-            is_not_worth_waiting = can_start_early and (negotiation.is_doubtful or not self._terms.waits_for_rdma)
+            is_not_worth_waiting = self.may_use_tcp and (negotiation.is_doubtful or not self._terms.waits_for_rdma)
             if negotiation.has_outcome or is_late or is_not_worth_waiting:
                 self._say(wire.Settled(early=not negotiation.has_outcome, by_choice=self.is_early_by_choice))
                 self._conclude()

@@ -4,7 +4,7 @@ from rdmad.client.core.actions import ReportPath
 from rdmad.client.core.proof import SAFE_MTU, Progress
 from rdmad.client.core.wire import Down, Endpoint
 
-# If the proof had no full packet, as with release 0.1.0, this many failures of a proven path lower the MTU.
+# If the proof had no full packet, as with small blocks, this many failures of a proven path lower the MTU.
 FAILURES_BEFORE_SAFE_MTU = 2
 # A probe may only seem lost, because the peer gave up before it was acknowledged. And hardly any path is narrower than
 # SAFE_MTU. So in those two cases it takes this many in a row.

@@ -195,12 +195,6 @@ class Negotiation(ABC):
             self._say(wire.Down(epoch=self.epoch, reason=self.why.reason, detail=detail, mtu=mtu))
         self._act(Release(self.why, keeps_blocks=self.was_on_rdma))
 
-    def withdraw(self) -> None:
-        """For a peer that would rather end the handshake than go on without our answer."""
-        if self.state in (State.OBTAINING, State.CONNECTING) and not self._has_offered:
-            self.on_qp_failed(Refusal(Reason.BUSY, "making the QP took longer than the peer waits"))
-            self._say_offer()
-
     def on_control(self, message: wire.Control) -> None:
         if isinstance(message, wire.Offer):
             self._offer = message

@@ -11,8 +11,7 @@ SAFE_MTU = 1024
 
 
 def why_apart(ours: Endpoint, theirs: Endpoint) -> Refusal | None:
-    """Release 0.1.0 names no fabric and no partition."""
-    if ours.fabric and theirs.fabric and ours.fabric != theirs.fabric:
+    if ours.fabric != theirs.fabric:
         return Refusal(Reason.OTHER_FABRIC, f"one end's port is on {ours.fabric}, and the other's on {theirs.fabric}")
     if ours.pkey and theirs.pkey and not share_partition(ours.pkey, theirs.pkey):
         keys = f"{ours.pkey:#06x} and {theirs.pkey:#06x}"
@@ -20,10 +19,10 @@ def why_apart(ours: Endpoint, theirs: Endpoint) -> Refusal | None:
     return None
 
 
-def probe_sizes(version: int, mtu: int, segment_bytes: int) -> list[int]:
+def probe_sizes(mtu: int, segment_bytes: int) -> list[int]:
     """They rise to a full packet, so the first that is lost tells the path's MTU in a single try."""
     largest = min(mtu, segment_bytes)
-    if version == 1 or largest < SMALLEST_MTU:
+    if largest < SMALLEST_MTU:
         return [SEGMENT.size]
     return [
         SEGMENT.size,

@@ -21,7 +21,7 @@ MAX_REQUEST_DATA_BYTES = MAX_PIECE_BYTES
 
 # token, length, writable, epoch of the key (0 if there is none), address, rkey
 WINDOW = struct.Struct(f"<{TOKEN_BYTES}sQ?QQI")
-FURTHER_KEY = struct.Struct("<QQI")  # From version 2 on, any number may follow: offset, address, rkey
+FURTHER_KEY = struct.Struct("<QQI")  # Any number may follow: offset, address, rkey
 # token, number of pieces; then the pieces, and for a write their data. Results come in the order of the requests.
 REQUEST = struct.Struct(f"<{TOKEN_BYTES}sI")
 PIECE = struct.Struct("<QI")  # offset, length

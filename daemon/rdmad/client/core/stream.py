@@ -224,8 +224,6 @@ class Stream:
             self.owes_report = True
             self._move(Event.DELIVERED)
         elif self.state is State.CLOSING and self.outbox.acknowledged == self.outbox.end:
-            if self._splitter.unfinished_kind == _MESSAGE:  # Release 0.1.0 withholds nothing.
-                self.lose("the peer ended the connection in the middle of a message")
             self._move(Event.DELIVERED)
 
     def lose(self, why: str) -> None:

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter
 from rdmad.protocol.connections import MAX_ADDRESSES_CACHED, BlockSize, Depth
 from rdmad.protocol.fabrics import FabricName, Mtu
 
-VERSIONS = [1, 2]
+VERSIONS = [2]
 MAX_MESSAGE_BYTES = 1 << 31
 MAX_CONTROL_BYTES = 4096
 MAX_FRAME_DATA_BYTES = 2 << 20

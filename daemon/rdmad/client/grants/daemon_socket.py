@@ -43,10 +43,12 @@ def _connect(path: str) -> socket.socket:
     return sock
 
 
-def _problem(name: str, parameters: dict[str, Any]) -> Problem:
+def _problem(name: str, parameters: dict[str, Any]) -> Error:
     details = ProblemDetails.model_validate(parameters)
     if name == "org.varlink.service.InvalidParameter":
         return Invalid(details.detail, field=parameters.get("parameter"))
+    if name == "org.varlink.service.MethodNotFound":
+        return NoDaemon(f"the daemon is of an older release, which has no {parameters.get('method')}; upgrade it")
     kind = PROBLEMS.get(name.removeprefix(f"{INTERFACE}."), Problem)
     return kind(details.detail or name, field=details.field, reason=details.reason, attempts=details.attempts)
 
@@ -73,7 +75,8 @@ class DaemonSocket(forks.OfOneProcess):
         return not self._socket.ended.done()
 
     async def _send(self, method: str, parameters: Mapping[str, object], **flags: bool) -> None:
-        message = to_json({"method": f"{INTERFACE}.{method}", "parameters": parameters, **flags})
+        name = method if "." in method else f"{INTERFACE}.{method}"
+        message = to_json({"method": name, "parameters": parameters, **flags})
         try:
             await self._socket.send(message)
         except OSError as error:
@@ -113,7 +116,7 @@ class DaemonSocket(forks.OfOneProcess):
         return descriptor
 
     async def attach(self, client_id: str) -> int | None:
-        """The client's lifeline. None if the daemon does not tell clients apart, as release 0.1.0 does not."""
+        """The client's lifeline. None if the daemon has no room for another."""
         try:
             lifeline = await self.fetch("Attach", {"client": client_id})
         except Problem:

@@ -16,7 +16,7 @@ from rdmad.client.grants.spare_qps import SpareQps
 from rdmad.client.waiting import Signal
 from rdmad.policy.backoff import full_jitter_seconds
 from rdmad.protocol.errors import NotFound, Problem
-from rdmad.protocol.events import FABRICS_FEATURE, SPARE_QPS_FEATURE, Event
+from rdmad.protocol.events import Event
 from rdmad.protocol.reasons import Reason, Refusal
 
 FIRST_RECONNECT_SECONDS = 0.05
@@ -36,7 +36,7 @@ class Events:
         on_chance: Callable[[], None],
     ) -> None:
         self.has_tried = False  # To subscribe. A grant taken before that could miss its port's failure.
-        self.knows_fabrics = self.gives_spare_qps = self.is_in_other_namespace = False
+        self.is_in_other_namespace = False
         self.faults_heard: deque[str | None] = deque(maxlen=MAX_FAULTS_REMEMBERED)
         self._paths, self._holdings, self._calls = paths, holdings, calls
         self._bookkeeping, self._devices, self._on_chance = bookkeeping, devices, on_chance
@@ -66,8 +66,6 @@ class Events:
                 async for reply in self._socket.stream("Subscribe", {}):
                     event = Event.model_validate(reply["event"])
                     if event.kind == "subscribed":
-                        self.knows_fabrics = FABRICS_FEATURE in (event.features or ())
-                        self.gives_spare_qps = SPARE_QPS_FEATURE in (event.features or ())
                         self.is_in_other_namespace = is_another(event.network_namespace)
                         self._calls.note_return()
                         if self.has_tried or self._holdings.owed:

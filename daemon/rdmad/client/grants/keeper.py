@@ -35,7 +35,6 @@ _NO_QP = dict.fromkeys(
 ) | {"simulated": False, "fabric": None, "pkey": None, "pkey_index": None, "has_failed_peer": False}
 _NO_SLOT = Refusal(Reason.BUSY, "this process has too many setups in flight")
 _STUCK: Report = {"reason": Reason.BUSY, "detail": "the device does not answer the holder"}
-_NO_PARTITIONS = Refusal(Reason.NO_PARTITION, "the daemon is of a release that knows no partitions")
 _ENDED = Refusal(Reason.PEER_DECLINED, "the connection has ended")
 
 
@@ -111,12 +110,8 @@ class GrantKeeper:
             self.session.holdings.booked.add(Booked("Close", self._id))
 
     async def _whereabouts(self, wanted: Obtain) -> Report:
-        """A daemon of release 0.1.0 would refuse a field that it does not know."""
-        events = self.session.events
-        if not events.knows_fabrics:
-            return {"peer": self._peer}
         reach: Report = {"fabric": wanted.fabric, "avoid_fabrics": wanted.avoid_fabrics, "peer_port": wanted.peer_port}
-        if events.is_in_other_namespace:
+        if self.session.events.is_in_other_namespace:
             reach |= await self.session.namespace.describe(self._peer or "")
         return {"peer": self._peer, "reach": reach} if any(reach.values()) or "gids" in reach else {"peer": self._peer}
 
@@ -176,7 +171,7 @@ class GrantKeeper:
                     on_offer(self.grant)
                 else:
                     await self._find_qp(where, avoid, on_offer)
-                if is_new and self.path and self.session.events.gives_spare_qps:
+                if is_new and self.path:
                     self.session.spare_qps.note_setup(self._request, self._opening(where))
         except TimeoutError:
             self._settle(_NO_SLOT)
@@ -186,8 +181,7 @@ class GrantKeeper:
             self._settle(classify(errno.EMFILE, "connect") if out_of_files else Refusal(Reason.NO_DAEMON, str(error)))
         except Problem as problem:
             await self._discard()
-            is_too_old = self._request.pkey and not self.session.events.knows_fabrics
-            why = _NO_PARTITIONS if is_too_old else Refusal(Reason.BUSY, f"rdmad said: {problem}")
+            why = Refusal(Reason.BUSY, f"rdmad said: {problem}")
             await self._leave_rdma(why, keep_blocks=None)  # Else the offer holds its setup slot until it lapses.
             self._settle(why)
         finally:
@@ -263,7 +257,7 @@ class GrantKeeper:
             with contextlib.suppress(NoDaemon, Problem):
                 await self.session.calls.call("ReportPath", report)
 
-        if self.path and self.session.events.knows_fabrics:
+        if self.path:
             port = {"device_id": self.path.grant.device_id, "port": self.path.port}
             self._reporting = spawn(tell({"peer": self._peer, **port, **outcome._asdict()}))
 

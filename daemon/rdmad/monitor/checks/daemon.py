@@ -35,11 +35,8 @@ def _fallbacks(status: Status, now: float) -> Iterator[Finding]:
         if fallback.time > now - RECENT_SECONDS:
             latest.setdefault(fallback.reason, fallback)
     for reason, fallback in latest.items():
-        text = (
-            f"{fallback.holder} went to TCP {age_text(now - fallback.time)} ago. {fallback.meaning or fallback.detail}"
-        )
-        fix = fallback.fix or "See what it would get now: rdmactl explain, with --pid or --holder"  # Release 0.1.0
-        yield Finding("recent_fallback", "warning", reason, text, fix, "job")
+        text = f"{fallback.holder} went to TCP {age_text(now - fallback.time)} ago. {fallback.meaning}"
+        yield Finding("recent_fallback", "warning", reason, text, fallback.fix, "job")
 
 
 def unresponsive(why: str) -> Finding:

@@ -22,8 +22,7 @@ class Plug(NamedTuple):
 
     @classmethod
     def unpack(cls, packed: bytearray) -> "Plug":
-        """The simulator of release 0.1.0 has no fabric, and sends nothing."""
-        return cls(*json.loads(packed)) if packed else cls()
+        return cls(*json.loads(packed))
 
     def hears(self, sender: "Plug") -> bool:
         if not (self.network and sender.network):
