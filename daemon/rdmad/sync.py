@@ -22,7 +22,7 @@ from rdmad.client.aio.connect import connect as _connect
 from rdmad.client.aio.connection import Stats
 from rdmad.client.aio.log import log
 from rdmad.client.aio.options import DEFAULT_MAX_MESSAGE_BYTES, DEFAULT_TIMEOUT_SECONDS, MadOptions, RequestOptions
-from rdmad.client.buffers import Buffer, Message, flat_bytes, flat_parts
+from rdmad.client.buffers import Buffer, Destination, Message, flat_bytes, outgoing_bytes, outgoing_parts
 from rdmad.client.core.pieces import Pieces
 from rdmad.client.waiting import spawn
 from rdmad.protocol.connections import Attempt, Grant, Transport
@@ -202,7 +202,7 @@ class Connection(_Source[bytes]):
         if type(message) is bytes:
             self._run(partial(opened.send, message), timeout, shortcut=partial(opened._send_at_once, message))
         else:
-            self._run(partial(opened.send, flat_parts(message)), timeout)
+            self._run(partial(opened.send, outgoing_parts(message)), timeout)
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until the peer's library has every message sent so far."""
@@ -214,16 +214,16 @@ class Connection(_Source[bytes]):
 
     def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
         """Returns the message's length. If the buffer is too small, the message stays for the next call."""
-        view = flat_bytes(buffer, writable=True)
 
         async def take() -> int:
             if not self._kept:
-                return await self._connection.recv_into(view)
-            length = connection.fitting_length(self._kept[0], view)
-            view[:length] = self._kept.popleft()
+                return await self._connection.recv_into(buffer)
+            length = connection.fitting_length(self._kept[0], destination := Destination(buffer))
+            with destination as view:
+                view[:length] = self._kept.popleft()
             return length
 
-        return self._run(take, timeout, lambda length: self._kept.appendleft(bytes(view[:length])))
+        return self._run(take, timeout, lambda length: self._kept.appendleft(bytes(outgoing_bytes(buffer)[:length])))
 
     def expose(self, buffer: Buffer, writable: bool = False, *, require_one_sided: bool = False) -> Window:
         """Lets the peer reach the buffer, until the result is closed."""
@@ -239,11 +239,11 @@ class Connection(_Source[bytes]):
 
     def read_into(self, token: Buffer, buffer: Buffer, offset: int = 0, *, timeout: float | None = None) -> int:
         """Fills the buffer from the peer's window, and returns its length in bytes."""
-        return self._run(partial(self._connection.read_into, token, flat_bytes(buffer, writable=True), offset), timeout)
+        return self._run(partial(self._connection.read_into, token, buffer, offset), timeout)
 
     def write(self, token: Buffer, data: Buffer, offset: int = 0, *, timeout: float | None = None) -> None:
         """Writes into the peer's window. A message sent afterwards arrives after the data."""
-        self._run(partial(self._connection.write, token, flat_bytes(data), offset), timeout)
+        self._run(partial(self._connection.write, token, outgoing_bytes(data), offset), timeout)
 
     def read_many(
         self, token: Buffer, buffer: Buffer, pieces: Iterable[Sequence[int]], *, timeout: float | None = None
@@ -256,7 +256,7 @@ class Connection(_Source[bytes]):
         self, token: Buffer, buffer: Buffer, pieces: Iterable[Sequence[int]], *, timeout: float | None = None
     ) -> None:
         """Writes each (local offset, remote offset, length) from the buffer into the peer's window."""
-        self._run(partial(self._connection.write_many, token, flat_bytes(buffer), _listed(pieces)), timeout)
+        self._run(partial(self._connection.write_many, token, outgoing_bytes(buffer), _listed(pieces)), timeout)
 
     def close(self, timeout: float | None = None) -> None:
         """Waits until each end's library has all that the other sent, and frees everything."""

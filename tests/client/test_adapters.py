@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import random
+from array import array
 
 import pytest
 
@@ -17,6 +18,7 @@ from rdmad.verbs.simulated.memory import MemoryWindow
 from rdmad.verbs.simulated.queue_pair import QueuePair
 from tests.support.daemon import device
 from tests.support.pairs import epoch_of, exchange, on, pair, path_of, spy, until
+from tests.support.raw_keys import assert_no_other_peer_can_use_a_key
 
 GIB = 1 << 30
 MAP_NORESERVE = 0x4000
@@ -35,6 +37,12 @@ async def assert_one_sided(near, far, memory):
         await near.write(window.token, data := os.urandom(len(memory)))
         assert await near.read(window.token) == memory == data
     assert near.stats().streamed_bytes == before.streamed_bytes
+
+
+async def assert_streamed(near, far, memory):
+    async with far.expose(memory, writable=True) as window:
+        await near.write(window.token, data := os.urandom(len(memory)))
+        assert (await near.read(window.token), memory, window.one_sided) == (data, data, False)
 
 
 @pytest.mark.parametrize("registered", [False, True])
@@ -92,7 +100,7 @@ async def test_a_window_that_the_provider_refuses_costs_only_itself(start_daemon
     start_daemon(device())
     async with pair() as (near, far), far.expose(b"before") as other:
         monkeypatch.setattr(owner, call, refuse(errno.EOPNOTSUPP))
-        await asyncio.gather(*(assert_one_sided(near, far, bytearray(100)) for _ in range(1500)))
+        await asyncio.gather(*(assert_streamed(near, far, bytearray(100)) for _ in range(1500)))
         assert await near.read(other.token) == b"before"
         credits = path_of(far).one_sided.credits
         assert (epoch_of(near), credits.free) == (1, credits.total)
@@ -104,11 +112,12 @@ async def test_a_bind_that_fails_in_the_device_is_not_repeated_in_the_next_epoch
     monkeypatch.setattr(MemoryWindow, "bind", lambda *arguments: arguments[5] < 5000 and real(*arguments))
     async with pair() as (near, far):
         async with far.expose(bytes(5000)) as window:
-            await until(lambda: window.one_sided)
+            assert await near.read(window.token) == bytes(5000)
         await on("rdma", (near, far))
         binds = spy(monkeypatch, QueuePair, "post_bind")
-        for size in (4999, 5000, 9000):
-            await assert_one_sided(near, far, bytearray(size))
+        await assert_one_sided(near, far, bytearray(4999))
+        for size in (5000, 9000):
+            await assert_streamed(near, far, bytearray(size))
         assert (len(binds), epoch_of(near)) == (1, 2)
 
 
@@ -117,6 +126,46 @@ async def test_bnxt_re_claims_windows_that_it_cannot_make_and_is_one_sided_all_t
     assert not daemon.get("/v1/devices/sim0")["windows"]
     async with pair() as (near, far):
         await assert_one_sided(near, far, bytearray(10_000))
+
+
+@pytest.mark.parametrize(("profile", "send_wr"), [("irdma", 16), ("bnxt_re", 16), ("mlx5", 2), ("mlx5", 16)])
+async def test_a_key_works_for_its_own_peer_alone(start_daemon, profile, send_wr):
+    start_daemon(device(profile=profile))
+    await assert_no_other_peer_can_use_a_key(send_wr=send_wr)
+
+
+async def test_without_windows_a_registered_buffer_is_pinned_once_for_each_connection_that_uses_it(start_daemon):
+    daemon = start_daemon(device(profile="irdma"))
+    memory = bytearray(1 << 20)
+
+    def copies():
+        return daemon.get("/v1/holders")["items"][0]["registered_bytes"] / len(memory)
+
+    async with pair() as (near, far), far.expose(b"") as empty, await rdmad.register(memory):
+        assert (copies(), await near.read(empty.token)) == (1, b"")
+        async with pair() as (other_near, other_far):
+            for count, (caller, owner) in enumerate([(near, far), (other_near, other_far)], 1):
+                async with owner.expose(b"data") as window:
+                    await caller.read_into(window.token, memoryview(memory)[:4])
+                assert (copies(), caller.stats().one_sided_bytes) == (count, 4)
+        await until(lambda: copies() == 1)
+    await until(lambda: copies() == 0)
+
+
+@pytest.mark.parametrize("size_bytes", [1025, 32 << 10, 600 << 10])
+async def test_a_read_that_soft_roce_ends_short_is_made_again(start_daemon, monkeypatch, size_bytes):
+    """As the kernel does it: only the first packet lands, the read succeeds, and what is posted after it is flushed."""
+    start_daemon(device(profile="rxe"))
+    real = QueuePair.post_transfers
+
+    def end_short(qp, write, pieces, *rest):
+        if pieces[2][-1] <= 1024:
+            qp.fail()
+        real(qp, write, (*pieces[:2], array("I", [min(length, 1024) for length in pieces[2]])), *rest)
+
+    async with pair() as (near, far), far.expose(data := os.urandom(size_bytes)) as window:
+        monkeypatch.setattr(QueuePair, "post_transfers", end_short)
+        assert await near.read(window.token) == data
 
 
 async def test_keys_beyond_the_bound_are_dropped_and_the_stream_serves(start_daemon, monkeypatch):

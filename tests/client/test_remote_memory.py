@@ -13,6 +13,7 @@ from rdmad.verbs.simulated.context import Context
 from rdmad.verbs.simulated.queue_pair import QueuePair
 from tests.support.daemon import device
 from tests.support.pairs import epoch_of, exchange, pair, path_of, spy, until
+from tests.support.raw_keys import REFUSED, key_of, raw_write
 
 
 def registered_bytes(daemon):
@@ -123,3 +124,17 @@ async def test_registering_just_as_a_device_is_removed_succeeds(start_daemon):
         daemon.fault("sim0", "remove")
         async with await rdmad.register(buffer), far.expose(buffer) as window:
             assert await near.read(window.token) == buffer
+
+
+async def test_a_cancelled_close_of_a_window_still_takes_its_key_away(start_daemon):
+    start_daemon(device())
+    async with pair() as (near, far):
+        window = await far.expose(buffer := bytearray(8), writable=True)
+        key = await key_of(window, near)
+        closing = asyncio.create_task(window.close())
+        await asyncio.sleep(0)
+        closing.cancel()
+        await asyncio.wait([closing])
+        buffer.append(0)  # This raises while anything holds it.
+        assert closing.cancelled()
+        assert await raw_write(near, *key, b"evil") == REFUSED

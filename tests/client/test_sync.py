@@ -109,16 +109,24 @@ def test_also_after_a_timeout(daemon):
     assert buffer.closed
 
 
-def test_the_programs_code_and_warnings_stay_on_its_own_thread(daemon):
+def test_the_programs_code_stays_on_its_own_thread(daemon):
     def pieces():
         assert threading.current_thread() is threading.main_thread()
         yield 0, 0, 1
 
     with pair() as (near, far), far.expose(b"x") as window:
         near.read_many(window.token, bytearray(1), pieces())
-        with pytest.warns(RuntimeWarning) as caught:
-            near.send(numpy.zeros((2, 3)).T)
-        assert [each.filename for each in caught] == [__file__]
+
+
+def test_a_transposed_array_keeps_its_logical_order(daemon):
+    array = numpy.arange(6).reshape(2, 3).T
+    by_message, by_read = numpy.zeros_like(array), numpy.zeros_like(array)
+    with pair() as (near, far), far.expose(memory := bytearray(array.nbytes), writable=True) as window:
+        near.send(array)
+        near.write(window.token, array)
+        far.recv_into(by_message)
+        near.read_into(window.token, by_read)
+    assert memory == by_message.tobytes("C") == by_read.tobytes("C") == array.tobytes("C")
 
 
 def test_any_exception_on_the_background_thread_reaches_the_caller(daemon):
@@ -167,6 +175,46 @@ def test_ctrl_c_ends_a_call_and_then_the_program(daemon):
             program.send_signal(signal.SIGINT)
             assert program.wait(30) == -signal.SIGINT
             assert program.stdout.read().strip().endswith("KeyboardInterrupt")
+
+
+_EXPOSES = """
+import rdmad.sync
+with rdmad.sync.connect("127.0.0.1", int(sys.argv[1])) as connection, connection.expose(b"x" * 4096) as window:
+    connection.send(window.token)
+    connection.recv()
+"""
+_READS_AND_IS_INTERRUPTED_AGAIN_AND_AGAIN = """
+import rdmad.sync
+def interrupt(number, frame):
+    if "/rdmad/" in frame.f_code.co_filename:
+        raise KeyboardInterrupt
+with rdmad.sync.listen("127.0.0.1", 0) as listener:
+    print(listener.port)
+    connection, buffer = listener.accept(), bytearray(4096)
+    token = connection.recv()
+    connection.read(token)
+    print("ready")
+    input()
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.05)
+    try:
+        connection.read_into(token, buffer)
+    except KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print("interrupted")
+    input()
+    connection.read(token)
+    print(any(buffer))
+"""
+
+
+def test_a_second_ctrl_c_does_not_leave_the_buffer_to_the_device(daemon):
+    with running(_READS_AND_IS_INTERRUPTED_AGAIN_AND_AGAIN) as reader, running(_EXPOSES, said_by(reader)) as owner:
+        for expected, sent in (("ready", signal.SIGSTOP), ("interrupted", signal.SIGCONT)):
+            assert said_by(reader) == expected
+            owner.send_signal(sent)
+            print(file=reader.stdin, flush=True)
+        assert said_by(reader) == "False"
 
 
 _IS_INTERRUPTED_ALL_THE_TIME = """

@@ -1,20 +1,12 @@
 """What the device itself refuses, when the caller's library checks nothing."""
 
-import contextlib
-import time
-from collections import deque
+import mmap
 
 import pytest
 
 import rdmad
-from rdmad.client.core.pieces import Columns
-from rdmad.client.core.remote import Leg
-from rdmad.client.rdma.one_sided import Transfer
-from rdmad.verbs.interface import Access
-from tests.support.daemon import PATIENCE_SECONDS
-from tests.support.pairs import epoch_of, exchange, pair, path_of, until
-
-REFUSED = "a work request failed with REM_ACCESS_ERR"
+from tests.support.pairs import exchange, pair, path_of, until
+from tests.support.raw_keys import REFUSED, assert_no_other_peer_can_use_a_key, key_of, raw_write
 
 
 @pytest.fixture
@@ -23,30 +15,6 @@ async def ends(daemon, device, address):
         yield near, far
         await until(lambda: path_of(near) and path_of(far))
         await exchange(near, far)
-
-
-async def key_of(window, caller):
-    """The address and rkey that the owner announced."""
-    known = await caller._transfers._find(window.token)
-    assert known.epoch == epoch_of(caller)
-    return known.keys[0].address, known.keys[0].key
-
-
-async def raw_write(connection, address, rkey, data):
-    """Posts one RDMA write. Returns why the QP failed, or None."""
-    path = path_of(connection)
-    context = path.adapter.context()
-    with contextlib.closing(context.register(memoryview(data), Access.LOCAL_READ)) as source:
-        leg = Leg(Columns.of([(0, 0, len(data))]), (source.address, source.lkey), address, rkey)
-        transfer = Transfer(True, deque([leg]), lambda: True)
-        path.one_sided.start_transfer(transfer)
-        # The loop must not run, or the owner's word of its own failed QP could arrive ahead of our completion.
-        give_up_at = time.monotonic() + PATIENCE_SECONDS
-        while not (transfer.succeeded or path.failure):
-            assert time.monotonic() < give_up_at, "the write never completed"
-            path.poll()
-        await transfer.changed.until(transfer.has_ended)
-    return path.failure and path.failure.detail
 
 
 @pytest.mark.parametrize("registered", [False, True])
@@ -87,3 +55,17 @@ async def test_a_token_and_key_closed_1000_exposures_ago_reach_nothing(ends):
             assert path_of(near) is path, "a key means nothing on another QP, so this must still be the first"
             assert await raw_write(near, *stale, b"evil") == REFUSED
     assert buffer == b"good" + bytes(4092)
+
+
+@pytest.mark.parametrize("send_wr", [2, 16], ids=["no slot for a bind", "windows"])
+async def test_a_key_works_for_its_own_peer_alone(daemon, device, address, send_wr):
+    await assert_no_other_peer_can_use_a_key(address, device=device, send_wr=send_wr)
+
+
+@pytest.mark.parametrize(("access", "one_sided"), [(mmap.ACCESS_READ, False), (mmap.ACCESS_COPY, True)])
+async def test_a_mapped_file_is_one_sided_only_if_it_can_have_a_window(ends, tmp_path, access, one_sided):
+    (near, far), path = ends, tmp_path / "weights"
+    path.write_bytes(data := bytes(range(256)) * 16)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=access) as mapped:
+        async with far.expose(memoryview(mapped).toreadonly()) as window:
+            assert (await near.read(window.token), window.one_sided) == (data, one_sided)

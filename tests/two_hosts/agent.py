@@ -13,6 +13,7 @@ import traceback
 from pathlib import Path
 
 import rdmad
+from tests.support.pairs import until
 
 POLL_SECONDS = 0.1
 MESSAGE_SIZES = (8, 3000, 20_000)
@@ -41,7 +42,7 @@ class Traffic:
     def __init__(self, connection, is_busy):
         self.connection = connection
         self.sent = self.received = self.rounds = 0
-        self.error = None
+        self.error = self.peer_token = None
         self.is_busy = is_busy
         self._task = asyncio.create_task(self._run())
 
@@ -50,7 +51,7 @@ class Traffic:
         try:
             async with connection.expose(bytearray(WINDOW_BYTES), writable=True) as window:
                 await connection.send(window.token)
-                token = await connection.recv()
+                token = self.peer_token = await connection.recv()
                 self._senders = asyncio.gather(self._send(), self._use_window(token))
                 await asyncio.gather(self._senders, self._receive())
         except Exception as error:
@@ -129,6 +130,21 @@ class Agent:
 
     async def connect(self, name, is_busy, host, port, options):
         self._ends[name] = Traffic(await rdmad.connect(host, port, **options), is_busy)
+
+    async def count_wrong_reads(self, name, count):
+        """Reads until `count` have been one-sided. Soft-RoCE's fault needs a small write just ahead of the read."""
+        end, wrong, one_sided = self._ends[name], 0, 0
+        connection, data = end.connection, bytearray(os.urandom(WINDOW_BYTES))
+        await until(lambda: end.peer_token)
+        await connection.write(end.peer_token, data)
+        while one_sided < count:
+            await until(lambda: connection.transport == "rdma")
+            data[:8] = os.urandom(8)
+            await connection.write(end.peer_token, data[:8])
+            before = connection.stats().one_sided_bytes
+            wrong += await connection.read(end.peer_token) != data
+            one_sided += connection.stats().one_sided_bytes > before
+        return {"wrong": wrong, "one_sided": one_sided, "failovers": connection.stats().failovers}
 
     async def state(self, name):
         return self._ends[name].state()

@@ -78,6 +78,15 @@ def test_loss_and_reordering(hosts):
         eventually(lambda: link.carries_on("rdma") and min(map(dropped, hosts)) >= 10)
 
 
+@pytest.mark.parametrize("reads", [300, pytest.param(2000, marks=[pytest.mark.slow, pytest.mark.timeout(1400)])])
+def test_no_read_is_short_under_reordering(hosts, reads):
+    netem = "tc qdisc add dev net0 root netem delay 2ms reorder 25%"
+    with changed(hosts, netem, "tc qdisc del dev net0 root"), contextlib.closing(Link(hosts, is_busy=False)):
+        results = [hosts[0].ask("count_wrong_reads", "link", 100) for _ in range(reads // 100)]
+    print(results[-1])
+    assert sum(each["wrong"] for each in results) == 0
+
+
 def test_the_cable_is_pulled_at_one_end_and_put_back(hosts):
     with contextlib.closing(Link(hosts)) as link:
         link.carries_on("rdma")

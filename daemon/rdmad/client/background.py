@@ -59,6 +59,7 @@ class _Call(Generic[ResultT]):
         self._jobs = [job]
         self._timeout_seconds = timeout_seconds
         self._task: asyncio.Task[None] | None = None
+        self._is_cancelled = self.is_taken_back = False
 
     async def _run(self) -> None:
         try:
@@ -94,8 +95,12 @@ class _Call(Generic[ResultT]):
             self.errors.clear()
             if undo and hasattr(self, "result"):
                 undo(self.result)
+            self.is_taken_back = True
             self.taken_back.release()
 
+        if self._is_cancelled:
+            return
+        self._is_cancelled = True
         if self._task:
             self._task.cancel()
             self._task.add_done_callback(finish)
@@ -118,8 +123,22 @@ def run(
         call.done.acquire()
         if not call.errors:
             return call.result  # A call of any function between here and the program would let a handler lose it.
-    except BaseException:
-        loop.call_soon_threadsafe(call.take_back, undo)
-        call.taken_back.acquire()  # Only then is the caller's buffer its own again.
-        raise
+    except BaseException as first:
+        # Only once the job is taken back is the caller's buffer its own again, so no further interrupt ends this wait.
+        # A handler can also run at the inner loop's jump back, which its own `try` does not cover.
+        interrupts = [first]
+        while not call.is_taken_back:
+            try:
+                while not call.is_taken_back:
+                    try:
+                        loop.call_soon_threadsafe(call.take_back, undo)
+                        call.taken_back.acquire()
+                    except BaseException as later:
+                        interrupts[0] = later
+            except BaseException as later:
+                interrupts[0] = later
+        if interrupts[0] is first:
+            interrupts.clear()
+            raise
+        raise interrupts.pop() from first
     raise call.errors.pop()

@@ -1,9 +1,7 @@
 """A program's buffers, as flat bytes."""
 
-import inspect
 import pickle
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -21,8 +19,8 @@ Buffer: TypeAlias = typing_extensions.Buffer | _Array
 Message: TypeAlias = Buffer | Sequence[Buffer]
 
 _NOT_IN_C_ORDER = (
-    "the buffer is not in C order, as a transposed array is not, and its bytes move in the order that they have in "
-    "memory. Pass numpy.ascontiguousarray(array), or array.T if the other end expects that order"
+    "the buffer is not contiguous in C order, as a transposed or strided array is not, and this call uses its memory "
+    "in place. Use numpy.ascontiguousarray(array) instead, or array.T if the other end expects that order"
 )
 
 
@@ -49,27 +47,52 @@ def _view_of(buffer: Any) -> memoryview:
         return memoryview(buffer.view(f"V{buffer.dtype.itemsize}"))
 
 
-def _warn_the_caller(text: str) -> None:
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("rdmad."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(text, RuntimeWarning, stacklevel=level)
-
-
-def flat_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:
-    """The buffer's memory in its own order, whatever its shape and type. Nothing is copied."""
+def _checked_view(buffer: Buffer, *, writable: bool) -> memoryview:
     view = _view_of(buffer)
-    if not view.contiguous:
-        raise ValueError("the buffer is not contiguous; copy it first, as numpy.ascontiguousarray does")
     if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):  # Between colons are the names of fields.
         raise TypeError("the buffer holds Python objects, which mean nothing to another process")
     if writable and view.readonly:
         raise TypeError("the buffer is read-only")
+    return view
+
+
+def _flat(view: memoryview) -> memoryview:
     if not view.c_contiguous:
-        _warn_the_caller(_NOT_IN_C_ORDER)
+        raise ValueError(_NOT_IN_C_ORDER)
     return view if view.format == "B" and view.ndim == 1 else pickle.PickleBuffer(view).raw()
 
 
-def flat_parts(message: Any) -> list[memoryview]:
+def flat_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:
+    """The buffer's own memory, whatever its shape and type."""
+    return _flat(_checked_view(buffer, writable=writable))
+
+
+def outgoing_bytes(buffer: Buffer) -> memoryview:
+    """The buffer's bytes in C order, which are a copy unless its memory is in that order."""
+    view = _checked_view(buffer, writable=False)
+    return _flat(view) if view.c_contiguous else memoryview(view.tobytes())
+
+
+def outgoing_parts(message: Any) -> list[memoryview]:
     """Of a message that is one buffer, or a list or tuple of them."""
-    return [flat_bytes(part) for part in (message if isinstance(message, list | tuple) else [message])]
+    return [outgoing_bytes(part) for part in (message if isinstance(message, list | tuple) else [message])]
+
+
+class Destination:
+    """A buffer to fill in C order, through the bytes that `with` gives. An array in another order gets a copy."""
+
+    def __init__(self, buffer: Any) -> None:
+        view = _checked_view(buffer, writable=True)
+        self.size_bytes = view.nbytes
+        self._array = buffer if not view.c_contiguous and hasattr(buffer, "__array_interface__") else None
+        self._bytes = _flat(view) if self._array is None else view
+
+    def __enter__(self) -> memoryview:
+        if self._array is None:
+            return self._bytes
+        self._in_c_order = self._array.copy(order="C")
+        return flat_bytes(self._in_c_order)
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if self._array is not None and not kind:
+            self._array[...] = self._in_c_order

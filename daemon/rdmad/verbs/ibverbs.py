@@ -243,13 +243,13 @@ class _Chain(_Ring):
 
 
 class QueuePair(_Handle, interface.QueuePair):
-    def __init__(self, context: "Context", cq: CompletionQueue, caps: Caps) -> None:
+    def __init__(self, context: "Context", pd: "ProtectionDomain", cq: CompletionQueue, caps: Caps) -> None:
         verbs = library()
         asked = ffi.new("struct ibv_qp_init_attr *")
         asked.send_cq = asked.recv_cq = cq.pointer
         asked.qp_type = verbs.IBV_QPT_RC
         asked.cap = (caps.send_wr, caps.recv_wr, caps.send_sge, caps.recv_sge, caps.inline)
-        super().__init__(_make(verbs.ibv_create_qp, context.pd.pointer, asked), verbs.ibv_destroy_qp)
+        super().__init__(_make(verbs.ibv_create_qp, pd.pointer, asked), verbs.ibv_destroy_qp)
         real = asked.cap
         self.number = self.pointer.qp_num
         self.caps = Caps(real.max_send_wr, real.max_recv_wr, real.max_inline_data, real.max_send_sge, real.max_recv_sge)
@@ -395,6 +395,11 @@ class QueuePair(_Handle, interface.QueuePair):
         self._modify(0, qp_state=library().IBV_QPS_ERR)
 
 
+class ProtectionDomain(_Handle, interface.ProtectionDomain):
+    def __init__(self, context: Any) -> None:
+        super().__init__(_make(library().ibv_alloc_pd, context), library().ibv_dealloc_pd)
+
+
 class Context(_Handle, interface.Context):
     """Opens a device by the kernel's number for it, which a rename does not change."""
 
@@ -410,7 +415,7 @@ class Context(_Handle, interface.Context):
         try:
             found = ffi.new("struct ibv_device_attr *")
             _check(verbs.ibv_query_device(self.pointer, found))
-            self.pd = _Handle(_make(verbs.ibv_alloc_pd, self.pointer), verbs.ibv_dealloc_pd)
+            self.pd = self.create_domain()
         except OSError:
             super().close()
             raise
@@ -439,8 +444,11 @@ class Context(_Handle, interface.Context):
         verbs, found = library(), self._port(port)
         return bool(found.link_layer == verbs.IBV_LINK_LAYER_ETHERNET or found.flags & verbs.IBV_QPF_GRH_REQUIRED)
 
-    def register(self, memory: memoryview, access: Access) -> Region:
-        return Region(self.pd.pointer, memory, access)
+    def create_domain(self) -> ProtectionDomain:
+        return ProtectionDomain(self.pointer)
+
+    def register(self, memory: memoryview, access: Access, domain: interface.ProtectionDomain | None = None) -> Region:
+        return Region(cast(ProtectionDomain, domain or self.pd).pointer, memory, access)
 
     def create_window(self) -> MemoryWindow:
         return MemoryWindow(self.pointer.ops, self.pd.pointer)
@@ -451,8 +459,10 @@ class Context(_Handle, interface.Context):
     def create_cq(self, entries: int, channel: interface.CompletionChannel | None) -> CompletionQueue:
         return CompletionQueue(self.pointer, entries, cast(CompletionChannel | None, channel), next(self._vectors))
 
-    def create_qp(self, cq: interface.CompletionQueue, caps: Caps) -> QueuePair:
-        return QueuePair(self, cast(CompletionQueue, cq), caps)
+    def create_qp(
+        self, cq: interface.CompletionQueue, caps: Caps, domain: interface.ProtectionDomain | None = None
+    ) -> QueuePair:
+        return QueuePair(self, cast(ProtectionDomain, domain or self.pd), cast(CompletionQueue, cq), caps)
 
     def close(self) -> None:
         try:

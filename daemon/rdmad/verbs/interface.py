@@ -184,8 +184,15 @@ class QueuePair(ABC):
     def close(self) -> None: ...
 
 
+class ProtectionDomain(ABC):
+    """A region's keys work only on the QPs of its domain."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Context(ABC):
-    """An open device, with one protection domain."""
+    """An open device. It has one protection domain from the start, for whatever names no other."""
 
     limits: Limits
 
@@ -197,7 +204,10 @@ class Context(ABC):
         """On InfiniBand, a virtual function may be reachable only by its GID. RoCE always is."""
 
     @abstractmethod
-    def register(self, memory: memoryview, access: Access) -> Region: ...
+    def create_domain(self) -> ProtectionDomain: ...
+
+    @abstractmethod
+    def register(self, memory: memoryview, access: Access, domain: ProtectionDomain | None = None) -> Region: ...
 
     @abstractmethod
     def create_window(self) -> MemoryWindow: ...
@@ -209,7 +219,7 @@ class Context(ABC):
     def create_cq(self, entries: int, channel: CompletionChannel | None) -> CompletionQueue: ...
 
     @abstractmethod
-    def create_qp(self, cq: CompletionQueue, caps: Caps) -> QueuePair: ...
+    def create_qp(self, cq: CompletionQueue, caps: Caps, domain: ProtectionDomain | None = None) -> QueuePair: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -114,6 +114,8 @@ class Profile:
     enforces_window_bounds: bool = False
     provides_windows: bool = True  # If not, the kernel's driver may claim them all the same.
     max_window_bytes: int = NO_SIZE_LIMIT
+    # When packets are reordered, a read of several packets can fail its QP and yet complete as a success.
+    reads_can_end_short: bool = False
     roce_lid: int = 0  # What a RoCE port gives as its LID, though it has none.
     illustrative: tuple[str, ...] = ()  # Figures for which no source was found.
 
@@ -195,6 +197,7 @@ PROFILES = {
         _rxe,
         Limits(1_048_560, 1_048_576, 32_767, 32, 524_287, 128, windows=True),
         max_inline=512,
+        reads_can_end_short=True,
         queues_are_locked=False,
     ),
     "pvrdma": Profile(

@@ -11,7 +11,7 @@ from rdmad.client.aio.driver import Driver
 from rdmad.client.aio.log import log
 from rdmad.client.aio.transfers import Transfers
 from rdmad.client.aio.windows import Window, Windows
-from rdmad.client.buffers import Buffer, Message, flat_bytes, flat_parts
+from rdmad.client.buffers import Buffer, Destination, Message, flat_bytes, outgoing_bytes, outgoing_parts
 from rdmad.client.core.stream import MESSAGE_COST_BYTES, OPEN
 from rdmad.client.waiting import spawn
 from rdmad.protocol.connections import Grant, Transport
@@ -40,9 +40,11 @@ class Stats:
     registrations_refused: int
 
 
-def fitting_length(message: bytes, view: memoryview) -> int:
-    if len(message) > len(view):
-        raise MessageTooLarge(f"the next message has {len(message)} bytes, and the buffer only {len(view)}")
+def fitting_length(message: bytes, destination: Destination) -> int:
+    if len(message) > destination.size_bytes:
+        raise MessageTooLarge(
+            f"the next message has {len(message)} bytes, and the buffer only {destination.size_bytes}"
+        )
     return len(message)
 
 
@@ -109,7 +111,7 @@ class Connection:
         The buffers are free once it returns.
         """
         stream = self._stream
-        parts = None if type(message) is bytes else flat_parts(message)
+        parts = None if type(message) is bytes else outgoing_parts(message)
         size_bytes = len(message) if parts is None else sum(map(len, parts))  # type: ignore[arg-type]
         if size_bytes > stream.max_message_bytes:
             raise MessageTooLarge(
@@ -178,13 +180,14 @@ class Connection:
 
     async def recv_into(self, buffer: Buffer) -> int:
         """Returns the message's length. If the buffer is too small, the message stays for the next call."""
-        stream, view = self._stream, flat_bytes(buffer, writable=True)
+        stream, destination = self._stream, Destination(buffer)
         while not stream.messages or self._generation != forks.generation:
             await self._message_may_have_come()
-        if len(stream.messages[0]) > len(view):
+        if len(stream.messages[0]) > destination.size_bytes:
             self._driver.readers.wake(1)  # Another reader may have room for it.
-        length = fitting_length(stream.messages[0], view)
-        view[:length] = await self.recv()
+        length = fitting_length(stream.messages[0], destination)
+        with destination as view:
+            view[:length] = await self.recv()
         return length
 
     def __aiter__(self) -> Self:
@@ -212,13 +215,13 @@ class Connection:
 
     async def read_into(self, token: Buffer, buffer: Buffer, offset: int = 0) -> int:
         """Fills the buffer from the peer's window, and returns its length in bytes."""
-        view = flat_bytes(buffer, writable=True)
-        await self._transfers.move(False, token, view, [(0, offset, len(view))])
+        with Destination(buffer) as view:
+            await self._transfers.move(False, token, view, [(0, offset, len(view))])
         return len(view)
 
     async def write(self, token: Buffer, data: Buffer, offset: int = 0) -> None:
         """Writes into the peer's window. A message sent afterwards arrives after the data."""
-        view = flat_bytes(data)
+        view = outgoing_bytes(data)
         await self._transfers.move(True, token, view, [(0, offset, len(view))])
 
     async def read_many(self, token: Buffer, buffer: Buffer, pieces: Iterable[Sequence[int]]) -> None:
@@ -227,7 +230,7 @@ class Connection:
 
     async def write_many(self, token: Buffer, buffer: Buffer, pieces: Iterable[Sequence[int]]) -> None:
         """Writes each (local offset, remote offset, length) from the buffer into the peer's window."""
-        await self._transfers.move(True, token, flat_bytes(buffer), pieces)
+        await self._transfers.move(True, token, outgoing_bytes(buffer), pieces)
 
     # Ending
 

@@ -10,7 +10,6 @@ from rdmad.client.grants.session import Session
 from rdmad.client.rdma.one_sided import Ticket
 from rdmad.client.rdma.path import RdmaPath
 from rdmad.client.rdma.regions import Part, region_bytes
-from rdmad.client.rdma.registrations import can_bind
 from rdmad.client.waiting import Signal
 from rdmad.protocol.errors import Refused
 from rdmad.protocol.reasons import Reason, Refusal
@@ -18,10 +17,6 @@ from rdmad.verbs.interface import NO_SIZE_LIMIT, Access, MemoryWindow
 
 # An adapter gives up on a dead path well before this, so only a stuck one gets here.
 TICKET_SECONDS = 60
-
-
-class _NoBind(Exception):
-    """The buffer cannot have windows, and the QP is unharmed."""
 
 
 class KeysOnPath(contextlib.AsyncExitStack):
@@ -39,18 +34,25 @@ class KeysOnPath(contextlib.AsyncExitStack):
             raise Refused(why, reason=Reason.DEVICE_LIMIT)
         remote = Access.REMOTE_READ | Access.REMOTE_WRITE if writable else Access.REMOTE_READ
         local = Access.LOCAL_WRITE if writable else Access.LOCAL_READ
-        may_work = min(len(view), adapter.max_window_bytes) < adapter.shortest_failed_bind_bytes
-        if path.one_sided.credits.total > 0 and can_bind(adapter, view) and may_work:
-            try:
-                pinned, start = await self._bindable(view, local | Access.MW_BIND, writable)
-                parts = self._hold(pinned, start, len(view), adapter.max_window_bytes)
-                if len(parts) > MAX_KEYS_PER_WINDOW:
-                    raise _NoBind
-                return [await self._bound(part, remote, is_unwanted) for part in parts]
-            except _NoBind:
-                await self.aclose()
-        parts = self._hold(await pin(self._session, adapter, view, local | remote, self), 0, len(view))
-        return [Key(part.offset, part.address, part.region.rkey) for part in parts]
+        if path.queues.domain.is_private:
+            parts = self._hold(await pin(self._session, path.queues.domain, view, local | remote, self), 0, len(view))
+            return [Key(part.offset, part.address, part.region.rkey) for part in parts]
+        # Other peers' QPs are in this domain, so only a window will do.
+        try:
+            if min(len(view), adapter.max_window_bytes) >= adapter.shortest_failed_bind_bytes:
+                raise self._no_window("a bind of this length has failed before")
+            pinned, start = await self._bindable(view, local | Access.MW_BIND, writable)
+            parts = self._hold(pinned, start, len(view), adapter.max_window_bytes)
+            if len(parts) > MAX_KEYS_PER_WINDOW:
+                raise self._no_window("it needs more of them than the peer takes keys")
+            return [await self._bound(part, remote, is_unwanted) for part in parts]
+        except Refused:
+            await self.aclose()
+            raise
+
+    def _no_window(self, why: str) -> Refused:
+        device = self._path.adapter.device.name
+        return Refused(f"the buffer cannot have memory windows on {device}: {why}", reason=Reason.DEVICE_LIMIT)
 
     async def _bindable(self, view: memoryview, access: Access, writable: bool) -> tuple[Pinned, int]:
         adapter = self._path.adapter
@@ -59,12 +61,12 @@ class KeysOnPath(contextlib.AsyncExitStack):
         # A registered buffer that this device cannot take whole may still fit in part.
         with contextlib.suppress(Refused):
             if found := await registration.borrow(
-                self._session, adapter, view, self, writable=writable, exactly=exactly
+                self._session, self._path, view, self, writable=writable, exactly=exactly
             ):
                 if Access.MW_BIND in found[0].access:
                     return found
                 await found[0].let_go(self)
-        return await pin(self._session, adapter, view, access, self), 0
+        return await pin(self._session, adapter.shared_domain, view, access, self), 0
 
     def _hold(self, pinned: Pinned, start: int, length: int, most_bytes: int | None = None) -> list[Part]:
         self.push_async_callback(pinned.let_go, self)
@@ -83,13 +85,13 @@ class KeysOnPath(contextlib.AsyncExitStack):
         except TimeoutError as error:
             why = f"making a memory window on {path.adapter.device.name}: {error}"
             raise Refused(why, reason=Reason.BUSY) from None
-        except OSError:
-            raise self._given_up() if path.failure else _NoBind from None
+        except OSError as error:
+            raise self._given_up() if path.failure else self._no_window(str(error)) from None
         ticket = path.one_sided.bind(window, part, access, self._changed.notify)
         self.push_async_callback(self._unbind, window, ticket)
         await self._changed.until(lambda: ticket.succeeded is not None or is_unwanted())
         if not ticket.succeeded:
-            raise _NoBind if ticket.was_refused else self._given_up()
+            raise self._no_window("the provider refused the bind") if ticket.was_refused else self._given_up()
         return Key(part.offset, part.address, window.rkey)
 
     async def _unbind(self, window: MemoryWindow, bind: Ticket) -> None:

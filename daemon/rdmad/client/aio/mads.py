@@ -8,7 +8,7 @@ from collections import deque
 from typing import Any, Self, Unpack
 
 from rdmad.client.aio.options import MadOptions
-from rdmad.client.buffers import Buffer, flat_bytes
+from rdmad.client.buffers import Buffer, outgoing_bytes
 from rdmad.client.grants.daemon_socket import DaemonSocket, NoDaemon
 from rdmad.protocol.errors import NotFound
 from rdmad.protocol.mads import Mad, MadQueueState, Mads
@@ -55,7 +55,7 @@ class MadSubscription:
         self, mad: Buffer, lid: int = 0, *, gid: str | None = None, timeout_ms: int = 1000, service_level: int = 0
     ) -> None:
         """The answer to a request, or its timeout, comes through `receive` under the same transaction id."""
-        encoded = base64.b64encode(flat_bytes(mad)).decode()
+        encoded = base64.b64encode(outgoing_bytes(mad)).decode()
         await self._call("SendMad", mad=encoded, lid=lid, gid=gid, timeout_ms=timeout_ms, service_level=service_level)
 
     async def _fetch_some(self) -> None:

@@ -12,10 +12,12 @@ from rdmad.client.buffers import Buffer, flat_bytes
 from rdmad.client.grants.daemon_socket import NoDaemon
 from rdmad.client.grants.pins import Pinned, pin
 from rdmad.client.grants.session import Session, sessions
-from rdmad.client.rdma.adapter import Adapter
+from rdmad.client.rdma.adapter import Domain
 from rdmad.client.rdma.memory import address_of
+from rdmad.client.rdma.path import RdmaPath
 from rdmad.client.rdma.registrations import Range, RangeIndex, local_access
 from rdmad.client.threads import STUCK_SECONDS
+from rdmad.client.waiting import spawn
 from rdmad.protocol.errors import Refused, Unavailable
 from rdmad.protocol.reasons import Reason
 from rdmad.runtime.forks import OfOneProcess
@@ -37,36 +39,46 @@ class Registration:
     def __init__(self, view: memoryview) -> None:
         self._view = view
         self._process = OfOneProcess()
-        self._on_device: dict[Adapter, Pinned] = {}
+        self._pins: dict[Domain, Pinned] = {}
         self._turns: WeakKeyDictionary[Session, dict[str, asyncio.Lock]] = WeakKeyDictionary()
 
     @property
     def devices(self) -> list[str]:
         """The devices on which the buffer is registered now."""
-        pinned_on = [] if self._process.is_inherited else list(self._on_device)
-        return sorted(adapter.device.name for adapter in pinned_on if not adapter.is_closed)
+        adapters = set() if self._process.is_inherited else {domain.adapter for domain in list(self._pins)}
+        return sorted(adapter.device.name for adapter in adapters if not adapter.is_closed)
 
-    async def _pinned_on(
-        self, session: Session, adapter: Adapter, user: object, patience_seconds: float
+    async def _pinned_in(
+        self, session: Session, domain: Domain, user: object, patience_seconds: float
     ) -> Pinned | None:
-        if adapter not in self._on_device:
-            async with self._turns.setdefault(session, {}).setdefault(adapter.device.name, asyncio.Lock()):
-                if adapter not in self._on_device and self in _registry.ranges:
-                    access = local_access(adapter, self._view)
-                    pinned = await pin(session, adapter, self._view, access, self, patience_seconds)
-                    self._on_device = {each: kept for each, kept in self._on_device.items() if not each.is_closed}
-                    if self not in _registry.ranges or self._on_device.setdefault(adapter, pinned) is not pinned:
-                        await pinned.let_go(self)
-        if found := self._on_device.get(adapter):
+        if domain not in self._pins:
+            async with self._turns.setdefault(session, {}).setdefault(domain.adapter.device.name, asyncio.Lock()):
+                if domain not in self._pins and self in _registry.ranges:
+                    await self._pin_in(session, domain, patience_seconds)
+        if found := self._pins.get(domain):
             found.users.add(user)
         return found
+
+    async def _pin_in(self, session: Session, domain: Domain, patience_seconds: float) -> None:
+        if not domain.adapter.device.windows:
+            # No QP is in the shared domain there, so that pin has only held the buffer's place under the limits.
+            await self._unpin_in(domain.adapter.shared_domain)
+        pinned = await pin(session, domain, self._view, local_access(domain, self._view), self, patience_seconds)
+        self._pins = {each: kept for each, kept in self._pins.items() if not each.adapter.is_closed}
+        if self not in _registry.ranges or self._pins.setdefault(domain, pinned) is not pinned:
+            await pinned.let_go(self)
+
+    async def _unpin_in(self, domain: Domain) -> None:
+        domain.on_close.pop(self, None)
+        if pinned := self._pins.pop(domain, None):
+            await pinned.let_go(self)
 
     async def close(self) -> None:
         """Windows and transfers that use the buffer keep it registered until they end."""
         if not self._process.is_inherited:
             _registry.remove(self)
-            on_device, self._on_device, self._view = self._on_device, {}, memoryview(b"")
-            await asyncio.gather(*(pinned.let_go(self) for pinned in on_device.values()))
+            self._view = memoryview(b"")
+            await asyncio.gather(*map(self._unpin_in, list(self._pins)))
 
     async def __aenter__(self) -> Self:
         return self
@@ -114,7 +126,7 @@ async def _pin_on_devices_in_use(registration: Registration) -> None:
     for session in [session for (owner, _), session in sessions.copy().items() if owner is loop]:
         for adapter in session.devices.adapters():
             try:
-                await registration._pinned_on(session, adapter, registration, STUCK_SECONDS)
+                await registration._pinned_in(session, adapter.shared_domain, registration, STUCK_SECONDS)
             except Refused as refused:
                 # A device that is being removed needs no registration, and a slow one can have it at its first use.
                 if refused.reason not in (Reason.NO_DEVICE, Reason.BUSY):
@@ -133,7 +145,8 @@ async def _pin_on_named_devices(registration: Registration, pattern: str) -> Non
             why = f"{devices[0].name} gets no grants: {devices[0].unusable_because}" if devices else ""
             raise Refused(why or f"there is no device {pattern}", reason=Reason.NO_DEVICE)
         for device in usable:
-            await registration._pinned_on(session, session.devices.use(device).adapter, registration, REGISTER_SECONDS)
+            domain = session.devices.use(device).adapter.shared_domain
+            await registration._pinned_in(session, domain, registration, REGISTER_SECONDS)
 
 
 async def register(buffer: Buffer, *, device: str | None = None) -> Registration:
@@ -156,9 +169,18 @@ async def register(buffer: Buffer, *, device: str | None = None) -> Registration
 
 
 async def borrow(
-    session: Session, adapter: Adapter, view: memoryview, user: object, *, writable: bool, exactly: bool = False
+    session: Session, path: RdmaPath, view: memoryview, user: object, *, writable: bool, exactly: bool = False
 ) -> tuple[Pinned, int] | None:
     """A registered buffer that contains the view, and the view's offset in it."""
     found = _registry.find(_range_of(view), writable=writable, exactly=exactly) if _registry.ranges else None
-    pinned = await found[0]._pinned_on(session, adapter, user, STUCK_SECONDS) if found else None
-    return (pinned, found[1]) if found and pinned else None
+    if not found:
+        return None
+    (registration, offset), domain = found, path.queues.domain
+    try:
+        pinned = await registration._pinned_in(session, domain, user, STUCK_SECONDS)
+    finally:
+        if domain.is_private and domain in registration._pins:
+            domain.on_close[registration] = lambda: spawn(registration._unpin_in(domain))
+            if path.is_destroyed:
+                domain.on_close[registration]()
+    return (pinned, offset) if pinned else None

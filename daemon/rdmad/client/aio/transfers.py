@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rdmad.client.aio import registration
 from rdmad.client.aio.driver import Driver
 from rdmad.client.aio.log import warn_once
-from rdmad.client.buffers import Buffer, flat_bytes
+from rdmad.client.buffers import Buffer, outgoing_bytes
 from rdmad.client.core import remote
 from rdmad.client.core.pieces import Checked, Piece, checked
 from rdmad.client.core.remote import Announcement, Key
@@ -20,13 +20,10 @@ from rdmad.client.rdma.one_sided import Transfer
 from rdmad.client.rdma.path import DESTROY_SECONDS, NOT_DESTROYED, RdmaPath
 from rdmad.client.waiting import Signal
 from rdmad.protocol.errors import AccessError, Refused
-from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.verbs.interface import Access
 
 # The peer says how long its window is, so `read` does not allocate whatever it says. `read_into` has no such limit.
 MAX_READ_BYTES = 2 << 30
-# A cancelled transfer waits this long for the device to finish what is posted. Then the QP is destroyed instead.
-CANCEL_SECONDS = 2
 
 _NO_WINDOW = "the token names no open window of this connection's peer"
 _REFUSALS = {remote.OUT_OF_RANGE: "the range is outside the window", remote.READ_ONLY: "the window is read-only"}
@@ -87,7 +84,7 @@ class Transfers:
         return self._windows[token]
 
     async def read(self, token: Buffer, offset: int, length: int | None) -> bytearray:
-        window = await self._find(bytes(flat_bytes(token)))
+        window = await self._find(bytes(outgoing_bytes(token)))
         length = max(0, window.length - offset) if length is None else length
         if length < 0:
             raise ValueError("length: should not be negative")
@@ -101,7 +98,7 @@ class Transfers:
         return data
 
     async def move(self, write: bool, token: Buffer, view: memoryview, pieces: Iterable[Sequence[int]]) -> None:
-        name = bytes(flat_bytes(token))
+        name = bytes(outgoing_bytes(token))
         window = await self._find(name)
         if write and not window.writable:
             raise AccessError(_REFUSALS[remote.READ_ONLY])
@@ -126,12 +123,12 @@ class Transfers:
         session = self._driver.errands.session
         # A registered buffer that this device cannot take whole may still fit in part.
         with contextlib.suppress(Refused):
-            if found := await registration.borrow(session, path.adapter, view, user, writable=not write):
+            if found := await registration.borrow(session, path, view, user, writable=not write):
                 return *found, range(len(view))
         # Only the part that is used: pinning is the cost, and it counts against memlock.
         start, end = pieces.local_start, pieces.local_end
         access = Access.LOCAL_READ if write else Access.LOCAL_WRITE
-        return await pin(session, path.adapter, view[start:end], access, user), -start, range(start, end)
+        return await pin(session, path.queues.domain, view[start:end], access, user), -start, range(start, end)
 
     async def _one_sided(
         self, path: RdmaPath, write: bool, token: bytes, window: Announcement, view: memoryview, pieces: Checked
@@ -155,37 +152,24 @@ class Transfers:
             parts = pinned.regions.parts(offset + covered.start, len(covered))
             ours = [Key(covered.start + part.offset, part.address, part.region.lkey) for part in parts]
             legs = deque(remote.legs(pieces.columns, ours, window.keys))
+            if not write and path.adapter.profile.reads_can_end_short:
+                legs[-1] = legs[-1]._replace(pieces=remote.with_one_packet_last(legs[-1].pieces))
             transfer = Transfer(write, legs, lambda: not cancelled and token in self._windows)
             path.one_sided.start_transfer(transfer)
             try:
                 await transfer.changed.until(lambda: transfer.has_ended() or path.failure)
-                await self._wait_for_end(transfer, DESTROY_SECONDS)
+                await transfer.changed.until(transfer.has_ended, DESTROY_SECONDS)
             except asyncio.CancelledError:
                 cancelled = True
-                await self._wait_for_device(path, transfer)
+                path.one_sided.end_if_idle(transfer)
+                await path.outwait_cancellation(transfer.changed, transfer.has_ended)
                 raise
+            finally:
+                if not transfer.has_ended() and not path.is_inherited:
+                    self._driver.lose(NOT_DESTROYED)
             return bool(transfer.succeeded)
         finally:
             await pinned.let_go(user)
-
-    async def _wait_for_end(self, transfer: Transfer, seconds: float) -> None:
-        if not await transfer.changed.until(transfer.has_ended, seconds):
-            self._driver.lose(NOT_DESTROYED)
-
-    async def _wait_for_device(self, path: RdmaPath, transfer: Transfer) -> None:
-        """Not even another cancellation ends this wait, since the device may still write to the caller's buffer."""
-        if path.is_inherited:
-            return
-        path.one_sided.end_if_idle(transfer)
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(
-            CANCEL_SECONDS, path.fail, Refusal(Reason.PATH_FAILED, "a cancelled transfer did not end in time")
-        )
-        give_up_at = loop.time() + DESTROY_SECONDS
-        while not transfer.has_ended() and loop.time() < give_up_at:
-            with contextlib.suppress(asyncio.CancelledError):
-                await self._wait_for_end(transfer, give_up_at - loop.time())
-        timer.cancel()
 
     async def _room_for_request(self) -> None:
         """For the holder of the turn."""

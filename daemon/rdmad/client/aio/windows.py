@@ -79,6 +79,9 @@ class Window:
     def _is_ending(self) -> bool:
         return self._state in (State.CLOSING, State.CLOSED)
 
+    def _is_closed(self) -> bool:
+        return self._state is State.CLOSED
+
     async def __aenter__(self) -> Self:
         if self._is_ending():
             raise ValueError("the window is closed")
@@ -102,11 +105,17 @@ class Window:
         return self.__aenter__().__await__()
 
     async def close(self) -> None:
-        """Once this has returned, the peer can no longer touch the buffer."""
-        if not self._driver.is_inherited:
-            self._start_closing()
-            if not await self._changed.until(lambda: self._state is State.CLOSED, CLOSE_SECONDS):
+        """Once this has returned, or has been cancelled, the peer can no longer touch the buffer."""
+        if self._driver.is_inherited:
+            return
+        self._start_closing()
+        try:
+            if not await self._changed.until(self._is_closed, CLOSE_SECONDS):
                 raise TimedOut(_STILL_OPEN.format(CLOSE_SECONDS))
+        except asyncio.CancelledError:
+            if self._keyed_on:
+                await self._keyed_on.outwait_cancellation(self._changed, self._is_closed)
+            raise
 
     async def __aexit__(self, *details: object) -> None:
         await self.close()

@@ -1,6 +1,7 @@
 """The stream's records for remote memory, and the keys that reach it."""
 
 import itertools
+import operator
 import struct
 from bisect import bisect_right
 from collections import defaultdict
@@ -18,6 +19,7 @@ MAX_FURTHER_KEYS = 65_536
 MAX_REQUESTS_IN_FLIGHT = 8
 MAX_REQUEST_PIECES = 4096
 MAX_REQUEST_DATA_BYTES = MAX_PIECE_BYTES
+SMALLEST_MTU = 256
 
 # token, length, writable, epoch of the key (0 if there is none), address, rkey
 WINDOW = struct.Struct(f"<{TOKEN_BYTES}sQ?QQI")
@@ -107,6 +109,17 @@ def legs(pieces: Columns, ours: list[Key], theirs: list[Key]) -> list[Leg]:
         Leg(each, (near.address - near.offset, near.key), far.address - far.offset, far.key)
         for near, far, each in keyed
     ]
+
+
+def with_one_packet_last(pieces: Columns) -> Columns:
+    """The same bytes. One packet cannot arrive in part, and it fails if a read before it has failed the QP."""
+    local_offsets, remote_offsets, lengths = pieces
+    if not (head_bytes := (lengths[-1] - 1) // SMALLEST_MTU * SMALLEST_MTU):
+        return pieces
+    tail = local_offsets[-1] + head_bytes, remote_offsets[-1] + head_bytes, lengths[-1] - head_bytes
+    cut = Columns(*map(operator.add, pieces, Columns.of([tail])))
+    cut.lengths[-2] = head_bytes
+    return cut
 
 
 class Request(NamedTuple):

@@ -6,7 +6,7 @@ import errno
 import secrets
 
 from rdmad.client.grants.session import Session, sessions
-from rdmad.client.rdma.adapter import Adapter
+from rdmad.client.rdma.adapter import Domain
 from rdmad.client.rdma.regions import Regions
 from rdmad.client.threads import STUCK_SECONDS
 from rdmad.client.waiting import finished, is_being_cancelled
@@ -19,10 +19,10 @@ SLOWEST_BYTES_PER_SECOND = 32 << 20
 
 
 class Pinned:
-    """A buffer's registration on one device. It goes when its last user lets go."""
+    """A buffer's registration in one protection domain. It goes when its last user lets go."""
 
-    def __init__(self, session: Session, adapter: Adapter, view: memoryview, access: Access) -> None:
-        self.adapter = adapter
+    def __init__(self, session: Session, domain: Domain, view: memoryview, access: Access) -> None:
+        self.domain, self.adapter = domain, domain.adapter
         self.access = access
         self.users: set[object] = set()
         self.regions: Regions | None = None
@@ -34,14 +34,14 @@ class Pinned:
         """Gives the errno. An exception would keep the buffer from its owner for as long as its traceback lived."""
         try:
             with self.adapter.pinning_lock:
-                self.regions = self.adapter.register(self._view, self.access)
+                self.regions = self.domain.register(self._view, self.access)
         except OSError as error:
             return error.errno or errno.EIO
         return 0
 
     def _deregister(self) -> None:
         with self.adapter.pinning_lock:
-            self.adapter.deregister(self.regions)
+            self.domain.deregister(self.regions)
         self._view.release()
 
     async def make(self, session: Session, patience_seconds: float) -> None:
@@ -90,13 +90,13 @@ class Pinned:
 
 async def pin(
     session: Session,
-    adapter: Adapter,
+    domain: Domain,
     view: memoryview,
     access: Access,
     user: object,
     patience_seconds: float = STUCK_SECONDS,
 ) -> Pinned:
-    pinned = Pinned(session, adapter, view, access)
+    pinned = Pinned(session, domain, view, access)
     pinned.users.add(user)
     try:
         await pinned.make(session, patience_seconds)

@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Protocol
@@ -11,7 +12,7 @@ from typing import Protocol
 from rdmad.client.rdma.regions import Regions, region_bytes
 from rdmad.client.threads import Worker
 from rdmad.protocol.devices import Device
-from rdmad.verbs.interface import NO_SIZE_LIMIT, Access, Context, Region
+from rdmad.verbs.interface import NO_SIZE_LIMIT, Access, Context, ProtectionDomain, Region
 from rdmad.verbs.profiles import profile_of
 from rdmad.verbs.simulated.stalls import Stalls
 
@@ -79,7 +80,8 @@ class Adapter:
         # A bind that fails in the device takes its QP with it, so none as long is tried again.
         self.shortest_failed_bind_bytes = NO_SIZE_LIMIT
         self._context: Context | None = None
-        self._regions: set[Region] = set()
+        self.shared_domain = Domain(self)
+        self.private_domains: set[Domain] = set()
         self._slab_regions: dict[MappedSlab, Regions] = {}
         self._opening = threading.Lock()
 
@@ -100,12 +102,55 @@ class Adapter:
             self._context = self._context or _open(self.device, self.stalls)
             return self._context
 
+    def regions_of(self, slab: "MappedSlab") -> Regions:
+        if slab not in self._slab_regions:
+            self._slab_regions[slab] = self.shared_domain.register(slab.memory, Access.LOCAL_WRITE)
+            slab.adapters.add(self)
+        return self._slab_regions[slab]
+
+    def forget_slab(self, slab: "MappedSlab") -> None:
+        self.shared_domain.deregister(self._slab_regions.pop(slab, None))
+
+    def _close(self) -> None:
+        with self.pinning_lock, self._opening:
+            self.is_closed = True
+            close_quietly(*self.private_domains, self.shared_domain, self._context)
+        for slab in self._slab_regions:
+            slab.adapters.discard(self)
+        self._slab_regions.clear()
+        self._context = None
+
+
+class Domain:
+    """A protection domain with its regions. Its methods are for the adapter's jobs.
+
+    QPs that can bind memory windows share one, since a window's key works on one QP alone. A region's key works on
+    every QP of its domain, so a QP that has to expose regions gets a private one.
+    """
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.pd: ProtectionDomain | None = None  # None stands for the context's own.
+        self.on_close: dict[object, Callable[[], object]] = {}  # Called on the event loop of a private domain's QP.
+        self._regions: set[Region] = set()
+        self._is_closed = False
+
+    @property
+    def is_private(self) -> bool:
+        return self is not self.adapter.shared_domain
+
+    def open_private(self) -> None:
+        self.pd = self.adapter.context().create_domain()
+        self.adapter.private_domains.add(self)
+
     def register(self, memory: memoryview, access: Access) -> Regions:
-        context = self.context()
+        context = self.adapter.context()
+        if self._is_closed:
+            raise OSError(errno.ENODEV, "the QP has been destroyed")
         regions = Regions(size_bytes := region_bytes(context.limits.max_mr_bytes))
         try:
             for start in range(0, len(memory), size_bytes):
-                regions.all.append(region := context.register(memory[start : start + size_bytes], access))
+                regions.all.append(region := context.register(memory[start : start + size_bytes], access, self.pd))
                 self._regions.add(region)
         except BaseException:
             self.deregister(regions)
@@ -117,24 +162,13 @@ class Adapter:
             self._regions.remove(region)
             close_quietly(region)
 
-    def regions_of(self, slab: "MappedSlab") -> Regions:
-        if slab not in self._slab_regions:
-            self._slab_regions[slab] = self.register(slab.memory, Access.LOCAL_WRITE)
-            slab.adapters.add(self)
-        return self._slab_regions[slab]
-
-    def forget_slab(self, slab: "MappedSlab") -> None:
-        self.deregister(self._slab_regions.pop(slab, None))
-
-    def _close(self) -> None:
-        with self.pinning_lock, self._opening:
-            self.is_closed = True
-            close_quietly(*self._regions, self._context)
+    def close(self) -> None:
+        """For the holder of the adapter's pinning lock."""
+        if not self._is_closed:
+            self._is_closed = True
+            close_quietly(*self._regions, self.pd)
             self._regions.clear()
-        for slab in self._slab_regions:
-            slab.adapters.discard(self)
-        self._slab_regions.clear()
-        self._context = None
+            self.adapter.private_domains.discard(self)
 
 
 class MappedSlab:

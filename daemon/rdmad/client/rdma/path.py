@@ -1,6 +1,7 @@
 """One epoch's QP, from the event loop's side: it posts what the core has packed, and polls for what has completed."""
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,7 +13,7 @@ from rdmad.client.core.send_queue import SendQueue
 from rdmad.client.rdma.one_sided import FIRST_WINDOW_ID, OneSided
 from rdmad.client.rdma.poller import Poller
 from rdmad.client.rdma.queues import Queues
-from rdmad.client.waiting import Signal, is_being_cancelled, when_done
+from rdmad.client.waiting import Check, Signal, is_being_cancelled, when_done
 from rdmad.policy.credits import credits_for
 from rdmad.protocol.connections import Grant
 from rdmad.protocol.fabrics import ETHERNET
@@ -24,6 +25,8 @@ from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, PathAttributes, Status
 MAX_READS_IN_FLIGHT = 16
 # Remote memory cannot go on while a failed QP may still touch it, so after this long its connection is lost.
 DESTROY_SECONDS = 60
+# A cancelled call waits this long for the device to finish what is posted. Then the QP is destroyed instead.
+CANCEL_SECONDS = 2
 NOT_DESTROYED = f"the device did not destroy a failed QP within {DESTROY_SECONDS} s"
 
 _STATUS_NAMES = {int(status): status.name for status in Status}
@@ -194,6 +197,8 @@ class RdmaPath(forks.OfOneProcess):
     def _on_destroyed(self) -> None:
         self.is_destroyed = True
         self.one_sided.flush()
+        while self.queues.domain.on_close:
+            self.queues.domain.on_close.popitem()[1]()
         self._destroyed.notify()
 
     async def destroyed(self, seconds: float | None = None, *, patiently: bool = False) -> bool:
@@ -201,3 +206,17 @@ class RdmaPath(forks.OfOneProcess):
         if patiently or is_being_cancelled():
             return await self._destroyed.patiently(lambda: self.is_destroyed, self.adapter.setups.is_stuck)
         return await self._destroyed.until(lambda: self.is_destroyed, seconds)
+
+    async def outwait_cancellation(self, changed: Signal, has_let_go: Check) -> None:
+        """Not even another cancellation ends this wait, since the device may still touch the caller's buffer."""
+        if self.is_inherited:
+            return
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(
+            CANCEL_SECONDS, self.fail, Refusal(Reason.PATH_FAILED, "a cancelled call did not end in time")
+        )
+        give_up_at = loop.time() + DESTROY_SECONDS
+        while not has_let_go() and loop.time() < give_up_at:
+            with contextlib.suppress(asyncio.CancelledError):
+                await changed.until(has_let_go, give_up_at - loop.time())
+        timer.cancel()

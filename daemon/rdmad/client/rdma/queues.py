@@ -3,12 +3,15 @@
 import errno
 
 from rdmad.client.core.segments import Ring
-from rdmad.client.rdma.adapter import MappedSlab, close_quietly
+from rdmad.client.rdma.adapter import Domain, MappedSlab, close_quietly
 from rdmad.client.rdma.memory import map_for_rings
 from rdmad.client.rdma.poller import Poller
 from rdmad.client.rdma.regions import Part, Regions
-from rdmad.protocol.connections import Grant, Request
+from rdmad.policy.credits import credits_for
+from rdmad.protocol.connections import Extent, Grant, Request
 from rdmad.verbs.interface import Access, Caps, CompletionQueue, MemoryWindow, PathAttributes, QueuePair, Span
+
+_Span = tuple[memoryview, Regions, int, int]  # With the offset of its first block, and how many it has.
 
 
 class SetupFailed(OSError):
@@ -42,24 +45,32 @@ class Queues:
         self.caps = Caps(grant.send_wr or 0, grant.recv_wr or 0, grant.inline or 0, request.send_sge, request.recv_sge)
         self.windows: set[MemoryWindow] = set()
         self.sends, self.receives = _Blocks(self.caps.send_wr), _Blocks(self.caps.recv_wr)
+        can_bind = poller.adapter.device.windows and credits_for(self.caps.send_wr) > 0
+        self.domain = poller.adapter.shared_domain if can_bind else Domain(poller.adapter)
         self._poller = poller
         self._grant = grant
         self._slabs = slabs
-        self._own_regions: Regions | None = None
+        self._own_regions: list[Regions] = []
         self._made: list[CompletionQueue | QueuePair] = []
         for slab in slabs.values():
             slab.users.add(self)
 
+    def _registered_alone(self, memory: memoryview) -> _Span:
+        self._own_regions.append(regions := self.domain.register(memory, Access.LOCAL_WRITE))
+        return memory, regions, 0, len(memory) // self._grant.block_size
+
+    def _span_of(self, extent: Extent) -> _Span:
+        slab = self._slabs[extent.slab]
+        if self.domain.is_private:
+            return self._registered_alone(slab.memory[extent.offset :][: extent.blocks * self._grant.block_size])
+        return slab.memory, self.domain.adapter.regions_of(slab), extent.offset, extent.blocks
+
     def _lay_out_blocks(self) -> None:
-        adapter, size = self._poller.adapter, self._grant.block_size
-        count = self.caps.send_wr + self.caps.recv_wr
+        size = self._grant.block_size
         if self._grant.pooled:
-            slabs = [(self._slabs[extent.slab], extent) for extent in self._grant.extents]
-            spans = [(slab.memory, adapter.regions_of(slab), extent.offset, extent.blocks) for slab, extent in slabs]
+            spans = [self._span_of(extent) for extent in self._grant.extents]
         else:
-            memory = map_for_rings(count * size)
-            self._own_regions = adapter.register(memory, Access.LOCAL_WRITE)
-            spans = [(memory, self._own_regions, 0, count)]
+            spans = [self._registered_alone(map_for_rings((self.caps.send_wr + self.caps.recv_wr) * size))]
         for memory, regions, first, blocks in spans:
             if size > regions.each_bytes:
                 raise OSError(errno.EINVAL, "a block is larger than the device's largest region")
@@ -73,6 +84,8 @@ class Queues:
         stage = "open"
         try:
             context, channel = self._poller.adapter.context(), self._poller.channel()
+            if self.domain.is_private:
+                self.domain.open_private()
             stage = "register"
             self._lay_out_blocks()
             stage = "create_cq"
@@ -81,7 +94,7 @@ class Queues:
             self.cq = context.create_cq(send_wr + recv_wr, channel)
             self._made.append(self.cq)
             stage = "create_qp"
-            self.qp = context.create_qp(self.cq, self.caps)
+            self.qp = context.create_qp(self.cq, self.caps, self.domain.pd)
             self._made.append(self.qp)
             stage = "modify_qp"
             self.qp.prepare(self._grant.port or 1, self._grant.pkey_index or 0)
@@ -104,8 +117,15 @@ class Queues:
         close_quietly(*self.windows, *reversed(self._made))
         self.windows.clear()
         self._made.clear()
-        self._poller.adapter.deregister(self._own_regions)
+        while self._own_regions:
+            self.domain.deregister(self._own_regions.pop())
+        if self.domain.is_private:
+            self.domain.adapter.pinning.submit(self._close_domain)  # The program's buffers in it may take long.
         self.sends = self.receives = _Blocks(0)
         for slab in self._slabs.values():
             slab.let_go(self)
         self._slabs = {}
+
+    def _close_domain(self) -> None:
+        with self.domain.adapter.pinning_lock:
+            self.domain.close()

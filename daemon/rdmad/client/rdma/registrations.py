@@ -5,20 +5,19 @@ import itertools
 from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-from rdmad.client.rdma.adapter import Adapter
+from rdmad.client.rdma.adapter import Domain
 from rdmad.verbs.interface import Access
 
 ItemT = TypeVar("ItemT")
 
 
-def can_bind(adapter: Adapter, view: memoryview) -> bool:
-    """A region for windows is pinned for writing. That fails on a read-only mapping, but not on bytes."""
-    return adapter.device.windows and (not view.readonly or isinstance(view.obj, bytes))
-
-
-def local_access(adapter: Adapter, view: memoryview) -> Access:
+def local_access(domain: Domain, view: memoryview) -> Access:
     access = Access.LOCAL_READ if view.readonly else Access.LOCAL_WRITE
-    return access | Access.MW_BIND if can_bind(adapter, view) else access
+    # A region for windows is pinned for writing. That fails on a read-only mapping, but not on bytes.
+    is_bindable = not view.readonly or isinstance(view.obj, bytes)
+    return (
+        access | Access.MW_BIND if is_bindable and domain.adapter.device.windows and not domain.is_private else access
+    )
 
 
 class Range(NamedTuple):

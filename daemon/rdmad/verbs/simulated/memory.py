@@ -1,8 +1,8 @@
 """Simulated regions and windows, and the key checks that an adapter makes."""
 
 import errno
-import itertools
 import threading
+from collections.abc import Iterator
 
 from rdmad.verbs import interface
 from rdmad.verbs.interface import Access
@@ -11,14 +11,18 @@ from rdmad.verbs.simulated.locking import locked
 _REGION_SPACING = 1 << 40
 
 
-class KeyTable:
+class KeyTable(interface.ProtectionDomain):
     """One protection domain. A key is an index and 8 bits that vary, as on an adapter."""
 
-    def __init__(self, *, enforces_window_bounds: bool) -> None:
-        self.lock = threading.RLock()
+    def __init__(self, lock: "threading.RLock", indexes: Iterator[int], *, enforces_window_bounds: bool) -> None:
+        """The lock and the indexes are the device's."""
+        self.lock = lock
         self.entries: dict[int, Region | MemoryWindow] = {}
-        self.indexes = itertools.count(1)
+        self.indexes = indexes
         self._enforces_window_bounds = enforces_window_bounds
+
+    def close(self) -> None:
+        self.entries.clear()
 
     def local(self, lkey: int, address: int, length: int, needed: Access) -> memoryview | None:
         region = self.entries.get(lkey >> 8)
