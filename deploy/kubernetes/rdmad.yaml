@@ -103,6 +103,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/rdmad, readOnly: true}
             - {name: socket, mountPath: /run/rdmad, readOnly: true}
+            - {name: cgroup-limits, mountPath: /run/rdmad-root}
             - {name: pod-names, mountPath: /var/log/pods, readOnly: true}
       volumes:
         - name: config
@@ -111,6 +112,8 @@ spec:
         - name: socket
           hostPath: {path: /run/rdmad, type: DirectoryOrCreate}
         # Jobs and refusals outlive a boot.
+        - name: cgroup-limits
+          hostPath: {path: /run/rdmad-root, type: DirectoryOrCreate}
         - name: history
           hostPath: {path: /var/lib/rdmad, type: DirectoryOrCreate}
         # The container's own /dev would miss a device that comes later.

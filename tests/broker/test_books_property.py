@@ -123,7 +123,7 @@ class Books(RuleBasedStateMachine):
         self.bench.audit()
         assert all(holder.account.locked_bytes <= MEMLOCK_BYTES for holder in self.bench.books.holders.values())
         for booking in self.bench.books.bookings.values():
-            if booking.is_shown:
+            if booking.is_grant:
                 grant = self.bench.show(booking)
                 assert (grant.reason is not None) == (grant.transport == "tcp")
 

@@ -15,7 +15,7 @@ class Shortfalls(test_books_property.Books):
     @invariant()
     def they_are_what_the_grants_show(self):
         books, expected, working = self.bench.books, Counter(), 0
-        for booking in [each for each in books.bookings.values() if each.is_shown]:
+        for booking in [each for each in books.bookings.values() if each.is_grant]:
             grant = self.bench.show(booking)
             if grant.transport == "tcp":
                 expected[grant.holder, "tcp"] += 1

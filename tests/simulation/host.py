@@ -55,5 +55,5 @@ class Host:
     def start_daemon(self, broker, stored):
         self.broker = broker
         processes = mock.Mock(adopt=lambda pid, uid, facts: self.holder(pid))
-        with mock.patch.object(start, "read_facts", self.facts):
+        with mock.patch.object(start, "read_facts_as", lambda uid, pid: self.facts(pid)):
             asyncio.run(start.restore_all(broker, processes, mock.Mock(adopt=self._attach), stored))

@@ -170,7 +170,7 @@ class World:
     def _use_spare(self):
         if spare := next(iter(self.bench.books.spare_qps.values()), None):
             if self.rng.random() < 0.3:
-                self.bench.broker.close_spare_qp(spare)
+                self.bench.broker.close(spare)
             else:
                 self.bench.broker.take_spare_qp(spare, self.rng.choice(CONFIRMATIONS))
                 self._bookings.append(spare)
@@ -264,7 +264,7 @@ class World:
             return {
                 each.id: [(slab.id, *span) for slab, *span in each.holding.runs]
                 for each in bookings
-                if each.is_shown and each.holder.pid
+                if each.is_grant and each.holder.pid
             }
 
         # While the daemon is away, some processes and some clients end.
@@ -308,7 +308,7 @@ class World:
         self._reload(4096, 65_536, 1 << 20, 1_000_000)
         bench.advance(20)
         bench.advance(20)
-        for booking in list(bench.books.bookings.values()):
+        for booking in [booking for booking in bench.books.bookings.values() if booking.is_grant]:
             bench.broker.retry(booking)
             if booking.state == "offered":
                 bench.confirm(booking)

@@ -25,9 +25,9 @@ class Bench:
         self.events = []
         self.books.events.taps.append(self.events.append)
 
-    def holder(self, name):
+    def holder(self, name, uid=0):
         """A number stands for a process, and a string for an HTTP holder."""
-        return self.books.holder(name) if isinstance(name, str) else self.books.holder(f"pid:{name}", name, 0)
+        return self.books.holder(name) if isinstance(name, str) else self.books.holder(f"pid:{name}", name, uid)
 
     def open(self, holder="http", route=None, ttl_seconds=None, **request):
         return self.broker.open(self.holder(holder), Request(**request), route, ttl_seconds)
@@ -58,7 +58,8 @@ class Bench:
         """Adds everything up afresh from the connections, and compares that with the running totals."""
         books, ledger = self.books, self.books.ledger
         placed = [booking for booking in books.bookings.values() if booking.placement]
-        with_qps = [*placed, *books.spare_qps.values()]
+        with_qps = [booking for booking in placed if booking.state != "reported"]
+        assert list(books.spare_qps.values()) == [booking for booking in placed if booking.state == "spare"]
         assert ledger.queues.used_bytes == sum(booking.holding.price.queue_bytes for booking in with_qps)
         assert not within_limits or all(each.used_bytes <= each.limit_bytes for each in (ledger.queues, ledger.slabs))
         assert books.tcp_connections == sum(booking.on_tcp for booking in books.bookings.values())
@@ -68,7 +69,7 @@ class Bench:
         self._audit_blocks(slabs)
         for booking in books.bookings.values():
             assert bool(booking.placement) == bool(booking.holding.price)
-            assert booking.walk or booking.is_shown, "only a waiting connection may be unseen"
+            assert booking.walk or booking.is_listed or booking.state == "spare", "a connection is unseen"
             assert not (booking.on_tcp and (booking.placement or not booking.wants.fallback or not booking.cause))
             if booking.placement and booking.wants.pooled:
                 assert sum(count for _, _, count in booking.holding.runs) >= sum(booking.placement.rung)
@@ -78,12 +79,10 @@ class Bench:
             assert account.mrs <= account.max_mr
             assert booked.gate.in_flight == {booking for booking in booked.bookings if booking.state == "offered"}
             assert len(booked.gate.in_flight) <= booked.gate.slots
-        assert sum(len(booked.bookings) for booked in books.devices.values()) == len(placed)
+        assert sum(len(booked.bookings) for booked in books.devices.values()) == len(placed) - len(books.spare_qps)
         rings = Counter()
-        for booking in with_qps:
+        for booking in placed:
             rings[booking.holder] += booking.holding.price.locked_bytes
-        for qp in books.run_qps.values():
-            rings[qp.run.holder] += qp.price.locked_bytes
         for holder in books.holders.values():
             registered = sum(len(slab.registered_on) for slab in holder.account.pool.slabs.values()) * SLAB_BYTES
             assert holder.account.locked_bytes == registered + rings[holder] + holder.account.pinned_bytes
@@ -91,7 +90,7 @@ class Bench:
     def _audit_blocks(self, slabs):
         spans = {slab: list(slab.free_runs) for slab in slabs}
         used = Counter()
-        for booking in (*self.books.bookings.values(), *self.books.spare_qps.values()):
+        for booking in self.books.bookings.values():
             for slab, first, count in booking.holding.runs:
                 assert booking.holder.account.pool.slabs[slab.id] is slab
                 spans[slab].append((first, count))
@@ -108,7 +107,7 @@ class Bench:
     def assert_empty(self):
         self.audit()
         books, ledger = self.books, self.books.ledger
-        assert not (books.bookings or books.spare_qps or books.run_qps)
+        assert not (books.bookings or books.spare_qps or ledger.pins.total)
         assert not books.holders
         assert (ledger.queues.used_bytes, ledger.slabs.used_bytes, ledger.block_bytes, ledger.registrations) == (
             0,

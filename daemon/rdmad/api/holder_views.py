@@ -74,7 +74,7 @@ def holder(entry: Entry) -> usage.Holder:
         exited_at=entry.exited_at,
         managed=managed is not None,
         pid=pid,
-        uid=managed.uid if managed else facts.uid,
+        uid=entry.uid,
         user=facts.user,
         command=facts.command,
         cgroup=facts.cgroup,

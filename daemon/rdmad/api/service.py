@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import itertools
 import math
+import os
 import socket
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Coroutine, Iterator
 from pathlib import Path
 from typing import Any
 
 from rdmad.api import holder_views, shortfall_views, views
+from rdmad.api.turns import CallTurns, ReadingTurns
 from rdmad.api.views import VERSION
 from rdmad.broker.broker import Broker
 from rdmad.broker.clients import Clients
@@ -31,8 +33,10 @@ from rdmad.monitor.checks.node import LIVE, Roots
 from rdmad.monitor.health import Health
 from rdmad.monitor.monitor import Monitor
 from rdmad.policy.config import Config
+from rdmad.policy.fair_table import FairTable
 from rdmad.policy.gids import IpAddress, Route, is_routable
 from rdmad.policy.quotas import Quota
+from rdmad.policy.rights import ALL_RIGHTS, Rights
 from rdmad.protocol import usage
 from rdmad.protocol.errors import Invalid
 from rdmad.protocol.events import Event
@@ -61,6 +65,8 @@ class Service:
         self._ran_deadlines_at = self._loop.time()
         self.broker = Broker(config, host_bytes, time.monotonic)  # What loop.time() calls.
         self.books = self.broker.books
+        self.books.administrators.add(os.geteuid())
+        self.call_turns, self.reading_turns = CallTurns(), ReadingTurns()
         self.books.on_deadline = self._wake_by
         self.monitor = Monitor(self.broker, history_dir)
         self.processes = Processes(self.broker, self.monitor.raise_memlock)
@@ -77,8 +83,8 @@ class Service:
             events = self.books.events
             events.greeting = events.greeting.model_copy(update={"network_namespace": sysfs.network_namespace()})
         self.mads = Subscriptions(self.broker, host_bytes, live=not simulate and not captured_sysfs)
-        self.cgroup_limits = CgroupLimits(self.broker)
-        self._recent_fallbacks: deque[tuple[float, Event, Facts]] = deque(maxlen=MAX_RECENT_FALLBACKS)
+        self.cgroup_limits = CgroupLimits(self.broker, self.monitor.root, stored.folder if stored else None)
+        self._recent_fallbacks: FairTable[int, tuple[float, Event, Facts]] = FairTable(MAX_RECENT_FALLBACKS)
         self.books.events.taps.append(self._remember_fallback)
         self._scanned = self.scanner.scanned_once if self.scanner else self.reserve.filled_once
         self.ready = asyncio.Event()
@@ -89,7 +95,8 @@ class Service:
             stored.folder if stored else None,
             lambda: (self.status(), [views.device(self.broker, booked) for booked in self.books.devices.values()]),
             lambda: [
-                holder_views.holder(each) for each in [*self.monitor.census.entries(), *self.monitor.census.departed]
+                holder_views.holder(each)
+                for each in [*self.monitor.census.entries(), *self.monitor.census.departed.values()]
             ],
             lambda: self.scanner.scan_started_at if self.scanner else math.inf,
         )
@@ -102,6 +109,7 @@ class Service:
         self.broker.devices.reconfigure(config)
         self.mads.reconfigure()
         self.cgroup_limits.check_now.set()
+        self.monitor.root.tell_of_reload()
         reserve_bytes = min(config.pool.reserve.of(self.books.host_bytes), self.books.ledger.slabs.limit_bytes)
         self.reserve.resize(0 if config.monitor_only else reserve_bytes, huge_pages=config.pool.huge_pages)
 
@@ -146,9 +154,10 @@ class Service:
     def _remember_fallback(self, event: Event) -> None:
         if event.kind == "fallback":
             holder = self.books.holders.get(event.holder or "")
-            self._recent_fallbacks.appendleft((time.time(), event, holder.facts if holder else Facts()))
+            fallback = time.time(), event, holder.facts if holder else Facts()
+            self._recent_fallbacks.put(event.uid, self.books.next_serial(), fallback)
 
-    def status(self) -> usage.Status:
+    def status(self, rights: Rights = ALL_RIGHTS) -> usage.Status:
         books, monitor = self.books, self.monitor
         queues, slabs = books.ledger.queues, books.ledger.slabs
         is_tracing, tracing_detail = monitor.root.tracing()
@@ -173,20 +182,32 @@ class Service:
             pool=usage.Budget(used_bytes=slabs.used_bytes, limit_bytes=slabs.limit_bytes),
             fallbacks=dict(books.fallbacks),
             pins_refused=dict(books.pins_refused),
-            recent_fallbacks=[shortfall_views.fallback(*each) for each in self._recent_fallbacks],
-            quotas=[self._quota_use(quota.fullest()) for quota in books.quotas],
+            recent_fallbacks=[
+                shortfall_views.fallback(*each)
+                for each in self._recent_fallbacks.values()
+                if rights.may_see(each[1].uid)
+            ][::-1],
+            quotas=[self._quota_use(quota) for quota in self._quotas_shown(rights)],
             tracing="on" if is_tracing else "off",
             tracing_detail=tracing_detail,
             live_jobs=len(monitor.jobs.live),
             refusals=dict(refusals),
             sees_all_processes=monitor.sees_all_processes,
             history_error=monitor.history.error,
-            narrow_paths=list(itertools.islice(self._narrow_paths(), MAX_NARROW_PATHS_SHOWN)),
+            narrow_paths=list(itertools.islice(self._narrow_paths(rights), MAX_NARROW_PATHS_SHOWN)),
+            shown=rights.shown,
         )
 
-    def _narrow_paths(self) -> Iterator[usage.NarrowPath]:
+    def _quotas_shown(self, rights: Rights) -> list[Quota]:
+        """To an ordinary user, those that their processes are under."""
+        if rights.sees_all:
+            return [quota.fullest() for quota in self.books.quotas]
+        own = (holder for holder in self.books.holders.values() if rights.may_see(holder.uid))
+        return list(dict.fromkeys(quota for holder in own for quota in holder.account.quotas))
+
+    def _narrow_paths(self, rights: Rights) -> Iterator[usage.NarrowPath]:
         for uid, peer, (device_id, port), mtu in self.books.paths.narrow(self.books.clock()):
-            if device := self.broker.devices.by_id.get(device_id):
+            if rights.may_see(uid) and (device := self.broker.devices.by_id.get(device_id)):
                 yield usage.NarrowPath(device=device.name, port=port, peer=str(peer), mtu=mtu, uid=uid)
 
     def _quota_use(self, quota: Quota) -> usage.QuotaUse:
@@ -202,7 +223,7 @@ class Service:
             memlock_bytes=settings.memlock.of(self.books.host_bytes) if settings.memlock else None,
             hca_handle=settings.hca_handle,
             hca_object=settings.hca_object,
-            error=self.cgroup_limits.errors.get(settings.cgroup or ""),
+            error=self.cgroup_limits.error_of(settings),
             warnings=self.cgroup_limits.warnings.get(settings, [])
             + needs_root * bool(settings.memlock and not self.monitor.root.is_connected),
         )

@@ -1,20 +1,19 @@
 """The books as the models that both fronts answer with."""
 
-import bisect
 import functools
 import heapq
-from collections.abc import Callable, Iterable
 from importlib.metadata import version
-from typing import Annotated, Protocol, TypeVar
+from typing import Annotated
 
 from rdmad.broker.broker import Broker
-from rdmad.broker.records import BookedDevice, Booking, RunQp
+from rdmad.broker.records import BookedDevice, Booking, Placement
 from rdmad.broker.states import SHOWN_AS, State
 from rdmad.host.slabs import Reserve
 from rdmad.policy.ladder import Rung
 from rdmad.policy.partitions import pkey_index
+from rdmad.policy.rights import Rights
 from rdmad.protocol import devices, usage
-from rdmad.protocol.base import MAX_PAGE_ITEMS, PageQuery
+from rdmad.protocol.base import MAX_PAGE_ITEMS
 from rdmad.protocol.connections import SLAB_BYTES, Grant
 from rdmad.protocol.reasons import HALVING_REASONS
 from rdmad.verbs.interface import NO_SIZE_LIMIT
@@ -32,28 +31,6 @@ _NO_QP: GrantFields = dict.fromkeys(Grant.model_fields) | {
     "gid_stale": False,
     "elastic": False,
 }
-
-
-class Numbered(Protocol):
-    @property
-    def serial(self) -> int: ...
-
-
-RowT = TypeVar("RowT", bound=Numbered)
-
-
-def page(rows: Iterable[RowT], query: PageQuery, view: Callable[[RowT], object]) -> dict[str, object]:
-    """The rows are in the order of their serials, so a cursor stays good while rows come and go."""
-    after = int(query.cursor or 0)
-    matching = list(rows)
-    start = bisect.bisect_right(matching, after, key=lambda row: row.serial)
-    shown = matching[start : start + query.limit]
-    more = start + query.limit < len(matching)
-    return {
-        "items": [view(row) for row in shown],
-        "total": len(matching),
-        "next": str(shown[-1].serial) if more else None,
-    }
 
 
 def _attempt(device_name: str, rung: Rung, refused: str | None) -> dict[str, object]:
@@ -92,6 +69,8 @@ def detail(booking: Booking) -> str:
 
 def grant(booking: Booking, state: str | None = None) -> GrantFields:
     wants, placement = booking.wants, booking.placement
+    if placement and booking.state is State.REPORTED:
+        return _reported(booking, placement)
     fields = _NO_QP.copy()
     fields["id"], fields["holder"], fields["state"] = booking.id, booking.holder.name, state or SHOWN_AS[booking.state]
     fields["traffic_class"], fields["service_level"] = wants.traffic_class, wants.service_level
@@ -120,29 +99,30 @@ def grant(booking: Booking, state: str | None = None) -> GrantFields:
     return fields
 
 
-def run_grant(qp: RunQp) -> GrantFields:
+def _reported(qp: Booking, made: Placement) -> GrantFields:
     """The program chooses the port and the addresses itself, so those are not known."""
-    found, asked, rung = qp.booked.device, Rung(*qp.asked[:2]), Rung(*qp.size[:2])
-    text = f"{rung} on {'simulated ' * found.simulated}{found.name}, made by a program under `rdmactl run`."
-    text += f" It is elastic, and the program sees {asked}." * (rung != asked)
-    text += f" Its {qp.asked.inline} inline bytes are copied." * (qp.size.inline != qp.asked.inline)
-    refused = [_attempt(found.name, asked, qp.cause.value)] if qp.cause else []
+    found, asked = made.booked.device, qp.wants
+    text = f"{made.rung} on {'simulated ' * found.simulated}{found.name}, made by a program under `rdmactl run`."
+    text += f" It is elastic, and the program sees {asked.rung}." * (made.rung != asked.rung)
+    text += f" Its {asked.inline} inline bytes are copied." * (made.inline != asked.inline)
+    refused = [_attempt(found.name, asked.rung, qp.cause.reason.value)] if qp.cause else []
     return _NO_QP | {
         "id": qp.id,
-        "holder": qp.run.holder.name,
+        "holder": qp.holder.name,
         "state": "active",
         "simulated": found.simulated,
         "device": found.name,
         "device_id": found.id,
         "traffic_class": 0,
         "service_level": 0,
-        **qp.size._asdict(),
-        "elastic": qp.size != qp.asked,
+        **made.rung._asdict(),
+        "inline": made.inline,
+        "elastic": qp.is_elastic,
         "pooled": False,
         "block_size": 0,
         "extents": [],
         "detail": text,
-        "attempts": [*refused, _attempt(found.name, rung, None)],
+        "attempts": [*refused, _attempt(found.name, made.rung, None)],
     }
 
 
@@ -186,9 +166,11 @@ def device(broker: Broker, booked: BookedDevice) -> devices.Device:
     )
 
 
-def pool(broker: Broker, reserve: Reserve, holders: int = MAX_PAGE_ITEMS) -> usage.Pool:
+def pool(broker: Broker, reserve: Reserve, rights: Rights, holders: int = MAX_PAGE_ITEMS) -> usage.Pool:
     ledger = broker.books.ledger
-    with_slabs = (each for each in broker.books.holders.values() if each.account.pool.slabs)
+    with_slabs = (
+        each for each in broker.books.holders.values() if each.account.pool.slabs and rights.may_see(each.uid)
+    )
     largest = heapq.nlargest(holders, with_slabs, key=lambda each: each.account.pool.used_bytes)
     return usage.Pool(
         slab_bytes=SLAB_BYTES,

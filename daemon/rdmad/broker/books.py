@@ -3,10 +3,10 @@
 import secrets
 from collections import Counter
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from rdmad.broker.events import Events
-from rdmad.broker.records import BookedDevice, Booking, Holder, Placement, RunQp, Wants, identity_of, wants_filler
+from rdmad.broker.records import BookedDevice, Booking, Holder, Placement, Wants, identity_of, wants_filler
 from rdmad.broker.shortfalls import Shortfalls
 from rdmad.broker.states import TRANSITIONS, Change, State
 from rdmad.devices.placement import Hints
@@ -19,7 +19,8 @@ from rdmad.policy.ledger import HolderAccount, Holding, Ledger
 from rdmad.policy.paths import Paths
 from rdmad.policy.pool import Slab
 from rdmad.policy.quotas import Identity, Quota, matches
-from rdmad.policy.spare_qps import SHARED_SHORTAGES
+from rdmad.policy.shares import Owner, Shares
+from rdmad.policy.spare_qps import MAX_SPARE_QPS, SHARED_SHORTAGES
 from rdmad.protocol.errors import Unavailable
 from rdmad.protocol.events import Event
 from rdmad.protocol.reasons import Reason
@@ -40,12 +41,13 @@ Due = (
 
 class Books:
     def __init__(self, config: Config, host_bytes: int, clock: Callable[[], float]) -> None:
+        self.administrators = {0}  # Their uids.
+        self.max_holders = MAX_HOLDERS
         self.clock = clock
         self.host_bytes = host_bytes
         self.holders: dict[str, Holder] = {}
         self.bookings: dict[str, Booking] = {}
-        self.run_qps: dict[str, RunQp] = {}
-        self.spare_qps: dict[str, Booking] = {}
+        self.spare_qps: dict[str, Booking] = {}  # Those of the bookings that are.
         self.devices: dict[str, BookedDevice] = {}
         self.shortfalls = Shortfalls()
         self.fallbacks: Counter[str] = Counter()
@@ -63,6 +65,7 @@ class Books:
         self.storage_failure: str | None = None
         # Random for each run, so that no id is ever used twice.
         self._run = secrets.token_hex(5)
+        self._holder_shares, self._row_shares, self._spare_shares = Shares(), Shares(), Shares()
         self._holder_of: dict[HolderAccount, Holder] = {}
         self._released: dict[Holder, list[str]] = {}
         self.ledger = Ledger(lambda: f"{self._run}-s{self.next_serial()}", self._note_release)
@@ -101,14 +104,28 @@ class Books:
         self.deadlines.set(what, due)
         self.on_deadline(due)
 
+    def owner_of(self, uid: int | None) -> Owner:
+        return None if uid in self.administrators else uid
+
     def holder(self, name: str, pid: int | None = None, uid: int | None = None) -> Holder:
-        if name not in self.holders:
-            if len(self.holders) >= MAX_HOLDERS:
-                raise Unavailable(f"there are {MAX_HOLDERS} holders already")
-            holder = self.holders[name] = Holder(self.next_serial(), name, pid, uid)
-            self._holder_of[holder.account] = holder
-            holder.account.set_quotas(self.quotas_of(holder))
-        return self.holders[name]
+        """Only administrators can make one with no user, over HTTP."""
+        if name in self.holders:
+            return self.holders[name]
+        if why := self._holder_shares.why_no_room(self.owner_of(uid), self.max_holders, "holders"):
+            raise Unavailable(why)
+        return self.enter_holder(name, pid, uid)
+
+    def enter_holder(self, name: str, pid: int | None, uid: int | None) -> Holder:
+        account = HolderAccount(self.owner_of(uid))
+        holder = self.holders[name] = self._holder_of[account] = Holder(
+            self.next_serial(), name, pid, uid, account=account
+        )
+        self._holder_shares.count(account.owner, +1)
+        account.set_quotas(self.quotas_of(holder))
+        return holder
+
+    def announce(self, kind: str, holder: Holder, **fields: Any) -> None:
+        self.events.publish(Event(kind=kind, holder=holder.name, uid=holder.uid, **fields))
 
     def quotas_of(self, holder: Holder) -> tuple[Quota, ...]:
         if not self.quotas:
@@ -129,48 +146,61 @@ class Books:
         for pin_id in list(holder.account.pins):
             self.ledger.unpin(holder.account, pin_id)
         self._released.pop(holder, None)
+        self._holder_shares.count(holder.account.owner, -1)
         del self.holders[holder.name], self._holder_of[holder.account]
 
-    def require_room_for_booking(self, holder: Holder) -> None:
-        if len(self.bookings) >= MAX_CONNECTIONS:
-            self.forget_if_idle(holder)
-            raise Unavailable(f"there are {MAX_CONNECTIONS} connections already")
+    def why_no_row(self, holder: Holder, *, spare: bool = False) -> str | None:
+        owner = holder.account.owner
+        why = self._spare_shares.why_no_room(owner, MAX_SPARE_QPS, "spare QPs") if spare else None
+        return why or self._row_shares.why_no_room(owner, MAX_CONNECTIONS, "connections")
 
     def add_booking(self, holder: Holder, wants: Wants, hints: Hints, ttl_seconds: float | None) -> Booking:
-        self.require_room_for_booking(holder)
+        if why := self.why_no_row(holder):
+            self.forget_if_idle(holder)
+            raise Unavailable(why)
         serial, record_id = self.new_id()
         booking = Booking(serial, record_id, holder, wants, hints, Holding(holder.account), ttl_seconds)
         self.enter(booking)
         return booking
 
     def enter(self, booking: Booking) -> None:
+        """Every row comes in here, whatever its kind."""
         holder = booking.holder
         self.bookings[booking.id] = booking
         holder.bookings[booking] = None
-        if len(holder.bookings) > holder.peak_connections:
-            holder.peak_connections = len(holder.bookings)
+        self._row_shares.count(holder.account.owner, +1)
+        if booking.state is State.SPARE:
+            self.spare_qps[booking.id] = booking
+            self._count_spare(holder, +1)
+        holder.peak_connections = max(holder.peak_connections, holder.connections)
+
+    def strike_out(self, booking: Booking) -> None:
+        holder = booking.holder
+        del self.bookings[booking.id], holder.bookings[booking]
+        self._row_shares.count(holder.account.owner, -1)
+        if self.spare_qps.pop(booking.id, None):
+            self.deadlines.cancel(("spare_qp", booking))
+            self._count_spare(holder, -1)
+
+    def _count_spare(self, holder: Holder, change: int) -> None:
+        holder.spare_qps += change
+        self._spare_shares.count(holder.account.owner, change)
 
     def remove_booking(self, booking: Booking) -> None:
         self.unplace(booking)
         self.release_blocks(booking)
         self.deadlines.cancel(("lease", booking))
         self.move(booking, Change.CLOSE)
-        del self.bookings[booking.id], booking.holder.bookings[booking]
+        self.strike_out(booking)
         self.forget_if_idle(booking.holder)
-
-    def remove_spare_qp(self, spare: Booking) -> None:
-        del self.spare_qps[spare.id]
-        self.deadlines.cancel(("spare_qp", spare))
-        self.ledger.release_qp(spare.holding)
-        self.release_blocks(spare)
 
     def revoke_spare_qps(self, which: Callable[[Booking], bool] | None = None) -> bool:
         """True if there were any. A holder that is stopped destroys its own only when it runs again."""
         spares = list(filter(which, self.spare_qps.values()))
         for spare in spares:
-            self.remove_spare_qp(spare)
-        for name in {spare.holder.name for spare in spares}:
-            self.events.publish(Event(kind="spare_qps_revoked", holder=name))
+            self.remove_booking(spare)
+        for holder in dict.fromkeys(spare.holder for spare in spares):
+            self.announce("spare_qps_revoked", holder)
         return bool(spares)
 
     def revoke_spare_qps_for(self, holder: Holder, reason: Reason) -> bool:
@@ -194,7 +224,7 @@ class Books:
     def unplace(self, booking: Booking) -> None:
         self.changed[booking] = None
         if booking.placement:
-            del booking.placement.booked.bookings[booking]
+            booking.placement.booked.bookings.pop(booking, None)
             self.ledger.release_qp(booking.holding)
             booking.placement = None
 
@@ -230,4 +260,4 @@ class Books:
         # A released slab's memory comes back only when its holder unmaps it.
         while self._released:
             holder, slabs = self._released.popitem()
-            self.events.publish(Event(kind="slabs_released", holder=holder.name, slabs=slabs))
+            self.announce("slabs_released", holder, slabs=slabs)

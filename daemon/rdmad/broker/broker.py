@@ -19,13 +19,13 @@ from rdmad.policy.ladder import classify_report
 from rdmad.policy.ledger import Pinned
 from rdmad.protocol.connections import Confirmation, RefusalReport, Request
 from rdmad.protocol.errors import Conflict, Invalid, NotFound, Refused, Unavailable
-from rdmad.protocol.events import Event
 from rdmad.protocol.reach import Reach
 from rdmad.protocol.reasons import HALVING_REASONS, Reason, Refusal
 from rdmad.protocol.usage import Pin, PinFailure, Reattachment
 from rdmad.verbs.interface import Caps
 
 MAX_DEADLINES_AT_ONCE = 256
+MAX_PINS = 1_000_000
 MAX_PINS_PER_HOLDER = 65_536
 
 
@@ -43,7 +43,7 @@ class Broker:
         self.on_client_end: list[Callable[[Client], object]] = []
         self.walks = Walks(self.books, self.devices)
         self.runs = Runs(self.books, self.devices)
-        self.devices.observer = DeviceChanges(self.books, self.walks, self.runs)
+        self.devices.observer = DeviceChanges(self.books, self.walks)
 
     def _finish(self) -> None:
         self.walks.admit()
@@ -85,10 +85,6 @@ class Broker:
             _require_granted_depths(sizing.quote_of(spare.wants, spare.placement).caps, real)
         spare_qps.offer(self.books, self.walks, spare, self._hints(spare.holder, route, reach))
         self.confirm(spare, real)
-
-    def close_spare_qp(self, spare: Booking) -> None:
-        self.books.remove_spare_qp(spare)
-        self._finish()
 
     def _revoke_spare_qps_of(self, holder: Holder) -> None:
         self.books.revoke_spare_qps(lambda spare: spare.holder is holder)
@@ -231,21 +227,20 @@ class Broker:
             self.runs.end(holder.run)
         for booking in list(holder.bookings):
             self._close(booking)
-        self._revoke_spare_qps_of(holder)
         for client in list(holder.clients.values()):
             self._forget_client(client)
         self.books.remove_holder(holder)
         self.on_exit(holder)
-        self.books.events.publish(Event(kind="holder_exited", holder=holder.name, connections=connections))
+        self.books.announce("holder_exited", holder, connections=connections)
         self._finish()
 
     def end_client(self, client: Client) -> None:
         holder, ledger = client.holder, self.books.ledger
+        self.books.revoke_spare_qps(lambda spare: spare.client is client)
         for booking in [booking for booking in holder.bookings if booking.client is client]:
             self._close(booking)
-        for pin_id in [pin_id for pin_id, pin in holder.account.pins.items() if pin.owner is client]:
+        for pin_id in [pin_id for pin_id, pin in holder.account.pins.items() if pin.client is client]:
             ledger.unpin(holder.account, pin_id)
-        self.books.revoke_spare_qps(lambda spare: spare.client is client)
         ledger.release_spare_slabs(holder.account)
         self._forget_client(client)
         self._finish()
@@ -259,25 +254,30 @@ class Broker:
         # It may never have heard of some.
         self.books.revoke_spare_qps(lambda spare: spare.client is client)
         for connection_id in held.connections:
-            if (booking := self.books.bookings.get(connection_id)) and booking.holder is holder:
+            if (booking := self.books.bookings.get(connection_id)) and booking.holder is holder and booking.is_grant:
                 booking.is_unclaimed = False
                 if client and not booking.client:
                     booking.client = client
                     self.books.changed[booking] = None
-        for pin in held.pins[: MAX_PINS_PER_HOLDER - len(holder.account.pins)]:
-            if device := self.devices.by_id.get(pin.device_id):
+        for pin in held.pins:
+            if (device := self.devices.by_id.get(pin.device_id)) and not self._why_no_pin(holder):
                 self.books.ledger.add_pin(holder.account, pin.id, Pinned(device.account, pin.size_bytes, client))
         if held.last:
             for booking in [each for each in holder.bookings if each.is_unclaimed and each.client is client]:
                 self._close(booking)
         self._finish()
 
+    def _why_no_pin(self, holder: Holder) -> str | None:
+        if len(holder.account.pins) >= MAX_PINS_PER_HOLDER:
+            return f"the holder has {MAX_PINS_PER_HOLDER} registrations already"
+        return self.books.ledger.pins.why_no_room(holder.account.owner, MAX_PINS, "registrations")
+
     def pin(self, holder: Holder, pin: Pin, client: Client | None = None) -> None:
         device = self.devices.by_id.get(pin.device_id)
         if not device:
             raise NotFound(f"there is no device with the id {pin.device_id}")
-        if len(holder.account.pins) >= MAX_PINS_PER_HOLDER:
-            raise Unavailable(f"the holder has {MAX_PINS_PER_HOLDER} registrations already")
+        if why := self._why_no_pin(holder):
+            raise Unavailable(why)
         ledger, wanted = self.books.ledger, Pinned(device.account, pin.size_bytes, client)
         limit_bytes = sizing.memlock_of(holder, device)
         refusal = ledger.pin(holder.account, pin.id, wanted, limit_bytes)
@@ -308,9 +308,7 @@ class Broker:
         for due in itertools.islice(self.books.deadlines.pop_due(self.books.clock()), MAX_DEADLINES_AT_ONCE):
             match due:
                 case ("lease", Booking() as booking):
-                    self.books.events.publish(
-                        Event(kind="lease_expired", holder=booking.holder.name, connection=booking.id)
-                    )
+                    self.books.announce("lease_expired", booking.holder, connection=booking.id)
                     self._close(booking)
                 case ("offer", Booking() as booking):
                     self._lapse(booking)
@@ -328,8 +326,6 @@ class Broker:
 
     def _lapse(self, booking: Booking) -> None:
         client_id = booking.client.id if booking.client else None
-        self.books.events.publish(
-            Event(kind="offer_lapsed", holder=booking.holder.name, connection=booking.id, client=client_id)
-        )
+        self.books.announce("offer_lapsed", booking.holder, connection=booking.id, client=client_id)
         seconds = self.books.config.admission.offer_seconds
         self.walks.evict(booking, Refusal(Reason.OFFER_LAPSED, f"the offer was not confirmed within {seconds:g} s"))

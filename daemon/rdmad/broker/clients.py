@@ -9,6 +9,7 @@ from pathlib import Path
 from rdmad.broker.broker import Broker
 from rdmad.broker.records import Client, Holder
 from rdmad.host import lifelines, process
+from rdmad.policy.shares import Shares
 from rdmad.protocol.errors import Unavailable
 
 FOLDER_NAME = "clients"
@@ -21,6 +22,7 @@ class Clients:
         self._broker = broker
         self._state_dir = state_dir
         self._lifelines: dict[Client, int] = {}
+        self._shares = Shares()
         self._endings: set[asyncio.Task[None]] = set()
         self._most = min(MAX_CLIENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
         broker.on_client_end.append(self._forget)
@@ -37,9 +39,10 @@ class Clients:
         """The client, and a descriptor that keeps it alive. The caller must close that."""
         client = holder.clients.get(client_id)
         if not client and (
-            len(self._lifelines) >= self._most or len(holder.clients) >= min(MAX_CLIENTS_PER_PROCESS, self._most // 2)
+            not self._shares.has_room(holder.account.owner, self._most)
+            or len(holder.clients) >= min(MAX_CLIENTS_PER_PROCESS, self._most // 2)
         ):
-            raise Unavailable("the daemon has too many clients, in all or from this process")
+            raise Unavailable("the daemon has too many clients, in all, from this user or from this process")
         is_new, client = not client, client or Client(holder, client_id)
         try:
             if is_new:
@@ -71,6 +74,7 @@ class Clients:
 
     def _watch(self, client: Client, lifeline: int) -> None:
         client.holder.clients[client.id], self._lifelines[client] = client, lifeline
+        self._shares.count(client.holder.account.owner, +1)
         asyncio.get_running_loop().add_reader(lifeline, self._on_readable, client)
 
     def _on_readable(self, client: Client) -> None:
@@ -86,6 +90,7 @@ class Clients:
 
     def _unwatch(self, client: Client) -> None:
         lifeline = self._lifelines.pop(client)
+        self._shares.count(client.holder.account.owner, -1)
         asyncio.get_running_loop().remove_reader(lifeline)
         os.close(lifeline)
 

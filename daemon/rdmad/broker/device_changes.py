@@ -6,8 +6,7 @@ from dataclasses import replace
 from rdmad.broker import health
 from rdmad.broker.books import Books
 from rdmad.broker.records import BookedDevice, Booking
-from rdmad.broker.runs import Runs
-from rdmad.broker.states import Change
+from rdmad.broker.states import Change, State
 from rdmad.broker.walks import Walks
 from rdmad.devices.device import Device
 from rdmad.policy.admission import Gate
@@ -16,10 +15,9 @@ from rdmad.protocol.reasons import Reason, Refusal
 
 
 class DeviceChanges:
-    def __init__(self, books: Books, walks: Walks, runs: Runs) -> None:
+    def __init__(self, books: Books, walks: Walks) -> None:
         self._books = books
         self._walks = walks
-        self._runs = runs
 
     def _announce(
         self,
@@ -65,8 +63,8 @@ class DeviceChanges:
         books.deadlines.cancel(("rest", booked))
         self._announce("device_removed", device, connections=booked.connections)
         books.revoke_spare_qps(lambda spare: spare.holding.device is device.account)
-        for qp in list(booked.run_qps):
-            self._runs.remove(qp)
+        for qp in [each for each in booked.bookings if each.state is State.REPORTED]:
+            books.remove_booking(qp)
         for booking in list(booked.bookings):
             # One event tells of them all: an event for each would cut off every listener.
             self._walks.evict(booking, Refusal(Reason.NO_DEVICE, "the device was removed"), announce=False)

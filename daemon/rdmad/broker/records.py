@@ -6,16 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rdmad.broker.states import SHOWN_AS, State
+from rdmad.broker.states import GRANT_STATES, SHOWN_AS, State
 from rdmad.devices.device import Device
 from rdmad.devices.placement import Hints
 from rdmad.host.process import Facts
 from rdmad.policy.admission import Gate
 from rdmad.policy.config import Sizing
-from rdmad.policy.elastic import Size
 from rdmad.policy.jobs import job_of
 from rdmad.policy.ladder import Rung
-from rdmad.policy.ledger import HolderAccount, Holding, Price
+from rdmad.policy.ledger import HolderAccount, Holding
 from rdmad.policy.paths import Known
 from rdmad.policy.quotas import Identity
 from rdmad.protocol.connections import Request
@@ -81,6 +80,7 @@ class Holder:
     bookings: dict["Booking", None] = field(default_factory=dict)
     clients: dict[str, "Client"] = field(default_factory=dict)
     run: "Run | None" = None
+    spare_qps: int = 0  # Among its bookings.
     subscriptions: int = 0
     pins_refused: int = 0
     last_pin_refusal: Refusal | None = None
@@ -96,7 +96,7 @@ class Holder:
 
     @property
     def connections(self) -> int:
-        return len(self.bookings) + (len(self.run.qps) if self.run else 0)
+        return len(self.bookings) - self.spare_qps
 
 
 @dataclass(slots=True, eq=False)
@@ -118,15 +118,14 @@ class BookedDevice:
     serial: int
     device: Device
     gate: Gate["Booking"]
-    bookings: dict["Booking", None] = field(default_factory=dict)
+    bookings: dict["Booking", None] = field(default_factory=dict)  # All on it but spares.
     failures: int = 0  # Requests in a row that the device failed.
     rests: int = 0  # Rests in a row. Above 0, it is resting.
     being_checked: bool = False
-    run_qps: dict["RunQp", None] = field(default_factory=dict)
 
     @property
     def connections(self) -> int:
-        return len(self.bookings) + len(self.run_qps)
+        return len(self.bookings)
 
 
 @dataclass(slots=True)
@@ -134,7 +133,7 @@ class Placement:
     """A rung on a port: being tried, or granted."""
 
     booked: BookedDevice
-    port: int
+    port: int  # 0 for a reported QP, whose program chooses it.
     gid: Gid
     other_ports: int
     rung: Rung
@@ -177,7 +176,7 @@ class Shortfall:
 
 @dataclass(slots=True, eq=False)
 class Booking:
-    """One connection in the books."""
+    """One row in the books: a connection that was asked for, a spare QP, or a QP that `rdmactl run` has reported."""
 
     serial: int
     id: str
@@ -200,8 +199,17 @@ class Booking:
     shortfall: Shortfall | None = None
 
     @property
-    def is_shown(self) -> bool:
+    def is_grant(self) -> bool:
+        return self.state in GRANT_STATES
+
+    @property
+    def is_listed(self) -> bool:
         return self.state in SHOWN_AS
+
+    @property
+    def is_elastic(self) -> bool:
+        made, asked = self.placement if self.state is State.REPORTED else None, self.wants
+        return made is not None and (made.rung, made.inline) != (asked.rung, asked.inline)
 
     @property
     def on_tcp(self) -> bool:
@@ -214,7 +222,7 @@ class Run:
 
     holder: Holder
     number: int
-    qps: dict[int, "RunQp"] = field(default_factory=dict)  # By the library's serial.
+    qps: dict[int, Booking] = field(default_factory=dict)  # By the library's serial.
     region_bytes: int = 0
     leased: tuple[int, int] = (0, 0)  # QPs and bytes.
     last_refusal: Refusal | None = None
@@ -223,19 +231,3 @@ class Run:
     @property
     def has_ended(self) -> bool:
         return self.holder.run is not self
-
-
-@dataclass(slots=True, eq=False)
-class RunQp:
-    """A QP that a program has made for itself. It is shown as a grant, but nothing is ever done to it."""
-
-    serial: int
-    id: str
-    run: Run
-    own_serial: int
-    booked: BookedDevice
-    asked: Size
-    size: Size
-    price: Price
-    cause: Reason | None
-    shortfall: Shortfall | None = None

@@ -6,15 +6,21 @@ quotas. The devices' counts come from the kernel, and so a false report cannot t
 
 import errno
 import functools
+from ipaddress import IPv6Address
 
-from rdmad.broker.books import MAX_CONNECTIONS, Books
-from rdmad.broker.records import BookedDevice, Holder, Run, RunQp
+from rdmad.broker.books import Books
+from rdmad.broker.records import MAX_WANTS_SHARED, BookedDevice, Booking, Holder, Placement, Run, Wants
+from rdmad.broker.states import State
 from rdmad.devices.device import Device
+from rdmad.devices.placement import Hints
 from rdmad.devices.pool import DevicePool
 from rdmad.devices.probe import deepest_probed
 from rdmad.policy import elastic, leases
 from rdmad.policy.elastic import Size
-from rdmad.policy.ledger import Price
+from rdmad.policy.ladder import Rung
+from rdmad.policy.ledger import Holding, Price
+from rdmad.policy.paths import Known
+from rdmad.protocol.devices import Gid
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.protocol.runs import Amount, AskedCaps, MadeQp, PlannedRung, PlanRequest, RunChanges, RunLadder, RunLease
 from rdmad.verbs.interface import Caps
@@ -22,6 +28,10 @@ from rdmad.verbs.profiles import Profile
 
 MAX_QPS_OF_ONE_RUN = 131_072
 MAX_PRICES_CACHED = 1024
+
+# The program chooses the port and the addresses itself.
+_NO_HINTS, _NOTHING_KNOWN = Hints(None, None), Known()
+_NO_GID = Gid(index=0, address=IPv6Address("::"), type="ib", netdev=None)
 
 
 def size_of(caps: AskedCaps | MadeQp) -> Size:
@@ -37,6 +47,22 @@ def _price(profile: Profile, asked: AskedCaps, size: Size) -> Price:
     block_bytes = size.send_wr * asked.inline if size.inline < asked.inline else 0
     return Price(
         size.send_wr + size.recv_wr, profile.queue_bytes(caps_of(asked, size)), profile.queues_are_locked, block_bytes
+    )
+
+
+@functools.lru_cache(MAX_WANTS_SHARED)
+def _wants(asked: AskedCaps) -> Wants:
+    rung = Rung(asked.send_wr, asked.recv_wr)
+    unused = dict.fromkeys(("min_inline", "block_size", "traffic_class", "service_level"), 0)
+    return Wants(
+        device=None,
+        rung=rung,
+        floor=rung,
+        pooled=False,
+        fallback=False,
+        will_confirm=False,
+        pkey=None,
+        **asked.model_dump(include={"inline", "send_sge", "recv_sge"}) | unused,
     )
 
 
@@ -69,11 +95,12 @@ class Runs:
 
     def end(self, run: Run) -> None:
         if not run.has_ended:
-            for qp in list(run.qps.values()):
-                self.remove(qp)
+            for serial in list(run.qps):
+                self._remove(run, serial)
             self._set_regions(run, 0)
             self._set_lease(run, 0, 0)
             run.holder.run = None
+            self._books.store()
 
     def plan(self, request: PlanRequest) -> RunLadder:
         asked, sizes = request.asked, [size_of(request.asked)]
@@ -106,16 +133,16 @@ class Runs:
             return
         by_name = {booked.device.name: booked for booked in books.devices.values()}
         for serial in (*changes.gone, *(made.serial for made in changes.made)):
-            if qp := run.qps.get(serial):
-                self.remove(qp)
+            self._remove(run, serial)
+        self._set_lease(run, 0, 0)
         for made in changes.made:
-            has_room = len(run.qps) < MAX_QPS_OF_ONE_RUN and len(books.run_qps) < MAX_CONNECTIONS
-            if has_room and made.device in by_name and made.serial not in run.qps:
+            if made.device in by_name and made.serial not in run.qps and self._has_room(run):
                 self._add(run, by_name[made.device], made)
         self._set_regions(run, sum(each.size_bytes for each in changes.regions if each.device in by_name))
-        self._set_lease(run, changes.promised.qps, changes.promised.size_bytes)
-        holder.peak_connections = max(holder.peak_connections, holder.connections)
+        promised = leases.room(holder.account, changes.promised)
+        self._set_lease(run, promised.qps, promised.size_bytes)
         holder.peak_locked_bytes = max(holder.peak_locked_bytes, holder.account.locked_bytes)
+        books.store()
 
     def lease(self, run: Run, need: Amount | None = None, *, optional: bool = False) -> RunLease:
         account = run.holder.account
@@ -133,20 +160,25 @@ class Runs:
         return RunLease(limited=True, spare_qps=spare.qps, spare_bytes=spare.size_bytes)
 
     def _add(self, run: Run, booked: BookedDevice, made: MadeQp) -> None:
-        size, name = size_of(made), f"run-{run.holder.pid}-{run.number:x}-{made.serial}"
-        price = _price(booked.device.profile, made.asked, size)
-        qp = RunQp(
-            self._books.next_serial(), name, run, made.serial, booked, size_of(made.asked), size, price, _cause(made)
-        )
-        self._books.run_qps[name] = run.qps[made.serial] = qp
-        booked.run_qps[qp] = None
-        self._books.shortfalls.note_run_qp(qp)
-        run.holder.account.count_qp(price, +1)
+        books, holder, size, reason = self._books, run.holder, size_of(made), _cause(made)
+        name, wants = f"run-{holder.pid}-{run.number:x}-{made.serial}", _wants(made.asked)
+        qp = Booking(books.next_serial(), name, holder, wants, _NO_HINTS, Holding(holder.account), None, State.REPORTED)
+        qp.cause = Refusal(reason, "") if reason else None
+        run.qps[made.serial] = qp
+        books.enter(qp)
+        books.ledger.add_qp(qp.holding, None, _price(booked.device.profile, made.asked, size))
+        books.place(qp, Placement(booked, 0, _NO_GID, 0, Rung(size.send_wr, size.recv_wr), size.inline, _NOTHING_KNOWN))
+        books.shortfalls.note(qp)
 
-    def remove(self, qp: RunQp) -> None:
-        del self._books.run_qps[qp.id], qp.run.qps[qp.own_serial], qp.booked.run_qps[qp]
-        self._books.shortfalls.forget(qp)
-        qp.run.holder.account.count_qp(qp.price, -1)
+    def _remove(self, run: Run, serial: int) -> None:
+        # It may have gone with its device.
+        if (qp := run.qps.pop(serial, None)) and qp.state is State.REPORTED:
+            self._books.remove_booking(qp)
+
+    def _has_room(self, run: Run) -> bool:
+        """Past a quota, a program that keeps to its leases makes no QP. One that does not is not believed."""
+        is_at_quota = any(quota.refusal_of_count() for quota in run.holder.account.quotas)
+        return not (len(run.qps) >= MAX_QPS_OF_ONE_RUN or is_at_quota or self._books.why_no_row(run.holder))
 
     @staticmethod
     def _set_regions(run: Run, size_bytes: int) -> None:

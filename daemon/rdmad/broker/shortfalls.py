@@ -4,9 +4,8 @@ import itertools
 import time
 from typing import get_args
 
-from rdmad.broker.records import Booking, RunQp, Shortfall, ShortfallKey
+from rdmad.broker.records import Booking, Shortfall, ShortfallKey
 from rdmad.broker.states import State
-from rdmad.policy.ladder import Rung
 from rdmad.protocol.reasons import Reason
 from rdmad.protocol.usage import ShortfallKind
 
@@ -16,6 +15,12 @@ _ON_TCP, _INTERRUPTED, _CLOSED = State.ON_TCP, State.INTERRUPTED, State.CLOSED
 def _key_of(booking: Booking) -> ShortfallKey | None:
     state, placement, cause = booking.state, booking.placement, booking.cause
     if placement:
+        if state is State.REPORTED:
+            return (
+                (booking.holder, "elastic", cause.reason if cause else None, placement.booked)
+                if booking.is_elastic
+                else None
+            )
         if state is _INTERRUPTED:
             return booking.holder, "interrupted", Reason.PORT_DOWN, placement.booked
         if placement.rung == booking.wants.rung:
@@ -30,14 +35,12 @@ def _detail_of(booking: Booking) -> str:
     placement, cause = booking.placement, booking.cause
     if not placement:
         return cause.detail if cause else "waiting for a setup slot"
+    if booking.state is State.REPORTED:
+        queues = f"queues of {placement.rung} and {placement.inline} inline bytes"
+        return f"{queues}, where the program sees {booking.wants.rung} and {booking.wants.inline}"
     if booking.state is _INTERRUPTED:
         return f"port {placement.port} went down"
     return f"queues of {placement.rung}, where {booking.wants.rung} was asked" + (f"; {cause.detail}" if cause else "")
-
-
-def _detail_of_elastic(qp: RunQp) -> str:
-    queues = f"queues of {Rung(*qp.size[:2])} and {qp.size.inline} inline bytes"
-    return f"{queues}, where the program sees {Rung(*qp.asked[:2])} and {qp.asked.inline}"
 
 
 class Shortfalls:
@@ -57,12 +60,7 @@ class Shortfalls:
         if key:
             self._add(booking, self.groups.get(key) or self._begin(key, _detail_of(booking)))
 
-    def note_run_qp(self, qp: RunQp) -> None:
-        if qp.size != qp.asked:
-            key: ShortfallKey = qp.run.holder, "elastic", qp.cause, qp.booked
-            self._add(qp, self.groups.get(key) or self._begin(key, _detail_of_elastic(qp)))
-
-    def forget(self, member: Booking | RunQp) -> None:
+    def forget(self, member: Booking) -> None:
         if group := member.shortfall:
             member.shortfall = None
             self._count(group, -1)
@@ -73,7 +71,7 @@ class Shortfalls:
         group = self.groups[key] = Shortfall(next(self._serials), key, time.time(), detail)
         return group
 
-    def _add(self, member: Booking | RunQp, group: Shortfall) -> None:
+    def _add(self, member: Booking, group: Shortfall) -> None:
         member.shortfall = group
         self._count(group, +1)
 

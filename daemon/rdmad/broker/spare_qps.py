@@ -1,7 +1,7 @@
 """QPs that a client makes before it has a connection for them.
 
-A spare is a booking that the ledger counts, but that is in none of the tables of connections, and is never stored. It
-is never connected either, so it touches no block, and the books can drop it without waiting for its holder.
+A spare is a booking that is neither listed nor stored. It is never connected either, so it touches no block, and the
+books can drop it without waiting for its holder.
 """
 
 from dataclasses import replace
@@ -10,11 +10,11 @@ from typing import cast
 from rdmad.broker import sizing
 from rdmad.broker.books import Books
 from rdmad.broker.records import Booking, Client, Placement, Wants
-from rdmad.broker.states import Change
+from rdmad.broker.states import Change, State
 from rdmad.broker.walks import Walks
 from rdmad.devices.placement import Hints
 from rdmad.policy.ledger import Holding
-from rdmad.policy.spare_qps import MAX_SPARE_QPS, MAX_SPARE_SECONDS, has_plenty
+from rdmad.policy.spare_qps import MAX_SPARE_SECONDS, has_plenty
 from rdmad.protocol.errors import Conflict
 
 
@@ -30,16 +30,15 @@ def _has_room(books: Books, spare: Booking, placement: Placement) -> bool:
 def top_up(books: Books, walks: Walks, client: Client, wants: Wants, hints: Hints) -> list[Booking]:
     """Each has all that is wanted. There is no ladder."""
     holder, spares = client.holder, []
-    held = sum(each.holder is holder for each in books.spare_qps.values())
-    for _ in range(min(books.config.sizing.spare_qps - held, MAX_SPARE_QPS - len(books.spare_qps))):
-        spare = Booking(*books.new_id(), holder, wants, hints, Holding(holder.account), None, client=client)
+    while holder.spare_qps < books.config.sizing.spare_qps and not books.why_no_row(holder, spare=True):
+        spare = Booking(*books.new_id(), holder, wants, hints, Holding(holder.account), None, State.SPARE, client)
         placement = walks.next_placement(spare)
         if not placement or not _has_room(books, spare, placement):
             break
         if not isinstance(granted := sizing.try_rung(books, spare, placement), Placement):
             break
         spare.placement = granted
-        books.spare_qps[spare.id] = spare
+        books.enter(spare)
         books.set_deadline(("spare_qp", spare), MAX_SPARE_SECONDS)
         spares.append(spare)
     return spares
@@ -52,10 +51,8 @@ def offer(books: Books, walks: Walks, spare: Booking, hints: Hints) -> None:
     best = walks.next_placement(spare)
     if not best or (best.booked, best.port) != (made.booked, made.port):
         raise Conflict("the spare QP is not on the best port for this peer")
-    books.require_room_for_booking(spare.holder)
-    del books.spare_qps[spare.id]
-    books.deadlines.cancel(("spare_qp", spare))
+    books.strike_out(spare)
     spare.serial = books.next_serial()  # Connections are listed in the order of their serials.
-    books.enter(spare)
     books.place(spare, replace(best, inline=made.inline))
     books.move(spare, Change.OFFER)
+    books.enter(spare)

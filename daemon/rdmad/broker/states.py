@@ -14,6 +14,8 @@ class State(StrEnum):
     ACTIVE = auto()
     INTERRUPTED = auto()  # It has no working QP, and is not on TCP either.
     ON_TCP = auto()
+    SPARE = auto()  # Its QP is ready for a connection that may come.
+    REPORTED = auto()  # A program under `rdmactl run` has made the QP itself. Nothing is ever done to it.
     CLOSED = auto()
 
 
@@ -34,13 +36,19 @@ TRANSITIONS: dict[State, dict[Change, State]] = {
     State.ACTIVE: {Change.INTERRUPT: State.INTERRUPTED, **_ALWAYS},
     State.INTERRUPTED: {Change.OFFER: State.OFFERED, Change.INTERRUPT: State.INTERRUPTED, **_ALWAYS},
     State.ON_TCP: {Change.OFFER: State.OFFERED, Change.INTERRUPT: State.ON_TCP, **_ALWAYS},
+    State.SPARE: {Change.OFFER: State.OFFERED, Change.CLOSE: State.CLOSED},
+    State.REPORTED: {Change.CLOSE: State.CLOSED},
     State.CLOSED: {},
 }
 
-# A grant's `state`. A booking in any other state is neither shown nor stored.
+# Only these are stored, and can be acted on.
+GRANT_STATES = frozenset({State.OFFERED, State.ACTIVE, State.INTERRUPTED, State.ON_TCP})
+
+# The `state` that the fronts give. A booking in any other state is not listed.
 SHOWN_AS: dict[State, ShownState] = {
     State.OFFERED: "offered",
     State.ACTIVE: "active",
     State.INTERRUPTED: "interrupted",
     State.ON_TCP: "active",
+    State.REPORTED: "active",
 }

@@ -64,16 +64,22 @@ class Walks:
         while placement := walk.placement or self.next_placement(booking):
             walk.placement = placement
             outcome = self._why_closed(booking, placement)
-            if not outcome and booking.wants.will_confirm and not placement.booked.gate.enter(booking):
+            if (
+                not outcome
+                and booking.wants.will_confirm
+                and not placement.booked.gate.enter(booking.holder.account, booking)
+            ):
                 if walk.wait_until is None:
                     walk.wait_until = self._books.clock() + self._books.config.admission.wait_seconds
                 patience = walk.wait_until - self._books.clock()
-                if patience > 0 and placement.booked.gate.wait(booking.holder, booking):
+                if patience > 0 and placement.booked.gate.wait(booking.holder.account, booking):
                     self._books.set_deadline(("wait", booking), patience)
-                    if booking.is_shown:
+                    if booking.is_grant:
                         self._books.shortfalls.note(booking)
                     return
-                outcome = Refusal(Reason.BUSY, f"all {placement.booked.gate.slots} setup slots stayed taken")
+                outcome = Refusal(
+                    Reason.BUSY, f"the user's share of {placement.booked.gate.slots} setup slots stayed taken"
+                )
             result = outcome or try_rung(self._books, booking, placement)
             if isinstance(result, Placement):
                 self._grant(booking, result)
@@ -191,6 +197,7 @@ class Walks:
                     Event(
                         kind="fallback",
                         holder=booking.holder.name,
+                        uid=booking.holder.uid,
                         connection=booking.id,
                         device=booking.steps[0].device if booking.steps else None,
                         reason=cause.reason,
@@ -212,7 +219,7 @@ class Walks:
 
     def leave_gate(self, booking: Booking, booked: BookedDevice) -> None:
         if booking.wants.will_confirm:
-            booked.gate.leave(booking.holder, booking)
+            booked.gate.leave(booking.holder.account, booking)
             self._books.deadlines.cancel(("offer", booking))
             self._freed_gates[booked] = None
 

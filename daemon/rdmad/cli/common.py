@@ -24,6 +24,7 @@ Row = dict[str, Any]
 
 ROWS_FOR_PEOPLE = 200
 UNSERVED_RELEASES = ("0.1.0",)
+ONLY_OWN = "Only your own jobs are shown, since you are not in the group of the daemon's socket."
 COULD_NOT_CHECK = 2  # An exit status.
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")

@@ -6,6 +6,7 @@ import click
 from rich.table import Table
 
 from rdmad.cli.common import (
+    ONLY_OWN,
     ROWS_FOR_PEOPLE,
     Row,
     call,
@@ -65,7 +66,10 @@ def status_table(found: Row) -> Table:
         ("refusals", _by_reason(found["refusals"]) or "none"),
         ("tracing", f"{found['tracing']}: {found['tracing_detail']}"),
     ]
-    rows += [("warning", each.evidence) for each in blind_spots(Status.model_validate(found | {"quotas": []}))]
+    status = Status.model_validate(found | {"quotas": []})
+    rows += [("warning", each.evidence) for each in blind_spots(status)] + [("shown", ONLY_OWN)] * (
+        status.shown != "all"
+    )
     for quota in found["quotas"]:
         rows.append(("quota", _quota_text(quota)))
         rows += [("warning", text) for text in [quota["error"], *quota["warnings"]] if text]

@@ -9,7 +9,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from rdmad.host import cgroups, sysfs
+from rdmad.host import cgroups, linux, sysfs
 
 _CREDENTIALS = struct.Struct("iII")
 CAP_IPC_LOCK = 1 << 14
@@ -21,6 +21,7 @@ _NODES = Path("/sys/devices/system/node")
 class Credentials(NamedTuple):
     pid: int  # 0 if the process is outside our pid namespace
     uid: int
+    gids: frozenset[int]
 
 
 class Facts(NamedTuple):
@@ -33,6 +34,7 @@ class Facts(NamedTuple):
     user: str | None = None
     place: cgroups.Place = cgroups.Place()
     started: int | None = None  # None if there is no such process.
+    real_uid: int | None = None  # `uid` is the effective one.
 
     @property
     def cgroup(self) -> str | None:
@@ -84,9 +86,19 @@ def user_name(uid: int) -> str | None:
         return None
 
 
+def groups_of(uid: int) -> frozenset[int]:
+    """Blocks. Those that a login would have."""
+    try:
+        user = pwd.getpwuid(uid)
+    except KeyError:
+        return frozenset()
+    return frozenset(os.getgrouplist(user.pw_name, user.pw_gid))
+
+
 def peer_credentials(sock: socket.socket) -> Credentials:
-    pid, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return Credentials(pid, uid)
+    """As they were when it connected."""
+    pid, uid, gid = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return Credentials(pid, uid, frozenset({gid, *linux.peer_groups(sock.fileno())}))
 
 
 def pinned_size(address: int, size_bytes: int) -> int:
@@ -122,6 +134,7 @@ def read_facts(pid: int) -> Facts:
         memlock_limit_bytes=int(limit[1]) if limit else None,
         memlock_exempt=bool(exempt),
         uid=uid,
+        real_uid=int(status["Uid"].split()[0]) if "Uid" in status else None,
         user=None if uid is None else user_name(uid),
         place=cgroups.place_of(cgroups.ROOT, sysfs.read(f"/proc/{pid}/cgroup") or ""),
         started=start_time(pid),

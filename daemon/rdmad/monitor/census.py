@@ -9,7 +9,7 @@ import functools
 import logging
 import os
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +19,8 @@ from rdmad.broker.processes import holder_name
 from rdmad.broker.records import Holder
 from rdmad.host import cgroups, process, rdma_netlink
 from rdmad.host.rdma_netlink import Owned, Owner
+from rdmad.policy.fair_table import FairTable
+from rdmad.policy.shares import Shares
 from rdmad.protocol.usage import CgroupLimit
 
 FRESH_SECONDS = 0.5
@@ -58,6 +60,10 @@ class Entry(NamedTuple):
         return self.seen.facts if self.seen else self.managed.facts if self.managed else process.Facts()
 
     @property
+    def uid(self) -> int | None:
+        return self.managed.uid if self.managed else self.facts.uid
+
+    @property
     def objects(self) -> Counter[str]:
         """Over all devices."""
         return sum(self.seen.objects.values(), Counter[str]()) if self.seen else Counter[str]()
@@ -86,7 +92,7 @@ def _name(owner: Owner) -> str:
 
 class Census:
     def __init__(self, broker: Broker, list_owned: Callable[[list[int]], Owned] = rdma_netlink.list_owned) -> None:
-        self.departed: deque[Entry] = deque(maxlen=MAX_DEPARTED)
+        self.departed: FairTable[int, Entry] = FairTable(MAX_DEPARTED)
         self.on_departure: Callable[[Entry], None] = lambda entry: None
         self._broker = broker
         self._books = broker.books
@@ -117,8 +123,9 @@ class Census:
     def _depart(self, name: str, managed: Holder | None, seen: Sighting | None) -> None:
         if seen:
             seen.objects = {}
-        self.departed.append(Entry(self._books.next_serial(), name, managed, seen, time.time()))
-        self.on_departure(self.departed[-1])
+        entry = Entry(self._books.next_serial(), name, managed, seen, time.time())
+        self.departed.put(entry.uid, entry.serial, entry)
+        self.on_departure(entry)
 
     @property
     def rest_seconds(self) -> float:
@@ -166,11 +173,16 @@ class Census:
             # A job that has let go of everything is remembered until it exits, since it may be about to fail.
             if look and look.facts.started != sighting.facts.started and _name(owner) not in self._books.holders:
                 self._depart(_name(owner), None, self._sightings.pop(owner))
+        shares = Shares()
+        for sighting in self._sightings.values():
+            shares.count(self._books.owner_of(sighting.facts.uid), +1)
         for owner, objects in owned.items():
             look = looks.get(owner) if isinstance(owner, int) else None
             if owner in (_ALWAYS_THERE, os.getpid()) or (look and look.facts.started is None):
                 continue
-            if owner not in self._sightings and len(self._sightings) < MAX_SIGHTINGS:
+            user = self._books.owner_of(look.facts.uid if look else None)
+            if owner not in self._sightings and shares.has_room(user, MAX_SIGHTINGS):
+                shares.count(user, +1)
                 self._sightings[owner] = Sighting(self._books.next_serial(), owner)
             with contextlib.suppress(KeyError):
                 sighting = self._sightings[owner]

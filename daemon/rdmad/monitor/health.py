@@ -18,7 +18,7 @@ from rdmad.monitor.checks.every import CHECKS, Outcome
 from rdmad.monitor.checks.node import Check, Node, Pace, Roots
 from rdmad.monitor.monitor import Monitor
 from rdmad.monitor.readings import Readings
-from rdmad.policy.findings import RECENT_SECONDS, adjusted
+from rdmad.policy.findings import adjusted, is_recent
 from rdmad.policy.port_history import PortHistory
 from rdmad.protocol.devices import Device
 from rdmad.protocol.errors import NotFound
@@ -109,7 +109,7 @@ class Health:
             node = self._node()
             if Pace.WHEN_ASKED in due:
                 calls = (kept.item for kept in self._monitor.refusals.of_job(None))
-                recent = [call for call in calls if call.time > node.now - RECENT_SECONDS]
+                recent = [call for call in calls if is_recent(call.time, node.now)]
                 node = replace(node, holders=self._holders(), refusals=recent)
             for check in (check for check in CHECKS if check.pace in due and check not in self._running):
                 self._running[check] = asyncio.wrap_future(self._threads.submit(self._run_in_turn, check, node))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import sqlite3
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -45,6 +46,7 @@ class History:
     def __init__(self, folder: Path | None) -> None:
         """With no folder, nothing is stored."""
         self.error: str | None = None
+        self.is_loaded = False
         self._path = folder / FILE_NAME if folder else None
         self._file: HistoryFile | None = None
         self._writer = ThreadPoolExecutor(1, "rdmad-history")  # One thread, so that no write overtakes another.
@@ -78,13 +80,19 @@ class History:
         return [Kept(serial, item) for serial, item in self._items.items() if isinstance(item, model)]
 
     async def load(self) -> None:
+        """Until it has worked, nothing is written, since what is in the file may be good."""
         try:
-            if self._path:
-                self._items = await asyncio.to_thread(self._read, self._path)
+            stored = await asyncio.to_thread(self._read, self._path) if self._path else {}
         except _FAILURES as error:
+            self._close()
             self._fail(error)
-            self._path = None  # What is in the file may be good, and must not be written over.
-        self._last_serial = self._last_serial_in_file = max(self._items, default=0)
+            # Beyond any serial of an earlier run, even of one that did this too.
+            self._last_serial = max(self._last_serial, time.time_ns() // 1000)
+            return
+        self._items = dict(sorted((stored | self._items).items()))
+        self._last_serial_in_file = max(stored, default=0)
+        self._last_serial = max(self._last_serial, self._last_serial_in_file)
+        self.error, self.is_loaded = None, True
 
     def _read(self, path: Path) -> dict[int, Job | RefusedCall]:
         try:

@@ -10,7 +10,6 @@ from rdmad.monitor.census import Entry
 from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
 from rdmad.policy.fair_table import FairTable
 from rdmad.policy.jobs import JobName, job_of, short_id
-from rdmad.protocol.errors import Conflict
 from rdmad.protocol.jobs import Job
 from rdmad.protocol.usage import Peaks
 
@@ -56,7 +55,19 @@ class Jobs:
         self._table: FairTable[str, Kept[Job]] = FairTable(MAX_JOBS)
 
     def restore(self) -> None:
+        """If the history was read late, a job may be in it twice."""
+        self.live, self._table = {}, FairTable(MAX_JOBS)
         for kept in sorted(self._history.loaded(Job), key=lambda each: each.item.last_seen):
+            if earlier := self._table.get(kept.item.id):
+                job, before = kept.item, earlier.item
+                peak = Peaks(**{key: max(value, getattr(before.peak, key)) for key, value in job.peak})
+                sums = {
+                    "first_seen": min(job.first_seen, before.first_seen),
+                    "refusals": job.refusals + before.refusals,
+                }
+                kept.item = job.model_copy(update=sums | {"peak": peak})
+                self._history.delete(earlier)
+                self._history.save(kept)
             self._put(kept)
 
     def in_state(self, state: str) -> list[Kept[Job]]:
@@ -65,19 +76,16 @@ class Jobs:
     def count(self) -> int:
         return len(self._table)
 
-    def find(self, text: str) -> Job | None:
-        """By its id, with or without the kind; by its short id; or by a pod's name."""
+    def named(self, text: str) -> list[Job]:
+        """By the id, with or without the kind; by the short id; or by a pod's name."""
         if kept := self._table.get(text):
-            return kept.item
-        found = [
+            return [kept.item]
+        return [
             job
             for job in (each.item for each in self._table.values())
             if any(text in (each, each.partition(":")[2]) for each in (job.id, short_id(job.id)))
             or (job.id.startswith("pod:") and text == job.name)
         ]
-        if len(found) > 1:
-            raise Conflict(f"{len(found)} jobs fit {text}, such as {found[-1].id} and {found[-2].id}; give one's id")
-        return found[0] if found else None
 
     def _put(self, kept: Kept[Job]) -> None:
         job = kept.item

@@ -13,13 +13,14 @@ from rdmad.broker.records import identity_of
 from rdmad.devices.device import Device
 from rdmad.host.process import Facts, in_first_pid_namespace
 from rdmad.monitor.census import Census
-from rdmad.monitor.history import History
+from rdmad.monitor.history import RETRY_SECONDS, History
 from rdmad.monitor.jobs import Jobs, Member
 from rdmad.monitor.refusals import Refusals
 from rdmad.monitor.root_link import RootLink
 from rdmad.policy import quotas
 from rdmad.policy.causes import Cause, DeviceLimits, cause_of, detail_of, quota_cause, under_run
 from rdmad.policy.jobs import job_of
+from rdmad.policy.steady_clock import SteadyClock
 from rdmad.protocol.reasons import Refusal
 from rdmad.protocol.text import printable
 from rdmad.protocol.traces import Trace
@@ -29,6 +30,7 @@ SURVEY_EVERY_SECONDS = 5
 # After a device is opened, the survey comes early, when the program is likely to have made its objects.
 SETTLE_SECONDS = 1
 EXPIRE_EVERY_SECONDS = 3600
+LOOKS_BEFORE_EXPIRING = 25  # A day of them, so that a clock that is wrong for less erases nothing.
 
 
 def _limits_of(device: Device | None) -> DeviceLimits:
@@ -95,20 +97,29 @@ class Monitor:
 
     async def run(self, scanned: asyncio.Event) -> None:
         await self.history.load()
-        self.jobs.restore()
-        self.refusals.restore()
-        self._expire()
+        self._restore()
         self.loaded.set()
         async with asyncio.TaskGroup() as group:
-            group.create_task(self.history.keep())
+            group.create_task(self._keep_history())
             group.create_task(self._survey(scanned))
+            clock = SteadyClock(LOOKS_BEFORE_EXPIRING)
             while True:
+                if (now := clock.look(time.time(), time.monotonic())) is not None:
+                    self.jobs.expire(now)
+                    self.refusals.expire(now)
                 await asyncio.sleep(EXPIRE_EVERY_SECONDS)
-                self._expire()
 
-    def _expire(self) -> None:
-        self.jobs.expire(time.time())
-        self.refusals.expire(time.time())
+    def _restore(self) -> None:
+        self.jobs.restore()
+        self.refusals.restore()
+
+    async def _keep_history(self) -> None:
+        while not self.history.is_loaded:
+            await asyncio.sleep(RETRY_SECONDS)
+            await self.history.load()
+            if self.history.is_loaded:
+                self._restore()
+        await self.history.keep()
 
     async def _survey(self, scanned: asyncio.Event) -> None:
         await scanned.wait()

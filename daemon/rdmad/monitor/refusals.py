@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rdmad.broker.processes import holder_name
+from rdmad.broker.records import Holder
 from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
 from rdmad.policy.causes import Cause, detail_of
 from rdmad.policy.fair_table import FairTable
@@ -41,11 +42,13 @@ class Refusals:
         self._by_job_and_user: dict[tuple[str | None, int], dict[int, Kept[RefusedCall]]] = {}
         self._latest: dict[Key, Kept[RefusedCall]] = {}
         self._by_pid: dict[int | None, dict[int, Kept[RefusedCall]]] = {}
-        self._reports: dict[tuple[int, str, str], float] = {}
+        self._reports: FairTable[Key, float] = FairTable(MAX_REPORTS_REMEMBERED)
         # The kernel and a program under `rdmactl run` may both tell of one failure, and it counts once.
         self._counts_by_source: dict[int, tuple[int, int]] = {}
 
     def restore(self) -> None:
+        self._table = FairTable(MAX_REFUSALS)
+        self._by_job, self._by_job_and_user, self._latest, self._by_pid = {}, {}, {}, {}
         for kept in self._history.loaded(RefusedCall):
             self._enter(kept)
 
@@ -53,10 +56,13 @@ class Refusals:
         """Oldest first. With no id, all of them."""
         return self._table.values() if job_id is None else self._by_job.get(job_id, {}).values()
 
+    def has_any(self, job_id: str, uid: int | None) -> bool:
+        return (job_id, uid) in self._by_job_and_user
+
     def add(self, trace: Trace, job_id: str | None, cause: Cause, *, simulated: bool, is_own: bool) -> int:
         """Gives how many failures were news. `is_own`: the program itself says that the call has failed for good."""
         error = errno_name(trace.errno or 0)
-        reported_at = self._reports.get((trace.pid or 0, trace.call, error), 0)
+        reported_at = self._reports.get((trace.pid, trace.uid, trace.call, error)) or 0
         call = RefusedCall(
             time=trace.time,
             first_time=trace.time,
@@ -77,7 +83,7 @@ class Refusals:
             },
         )
         kept = self._latest.get(_key(call))
-        if kept and call.time < kept.item.time + REPEAT_SECONDS:
+        if kept and abs(call.time - kept.item.time) < REPEAT_SECONDS:
             more = self._repeat(kept, call, is_own=is_own)
         else:
             self._history.save(kept := Kept(self._history.next_serial(), call))
@@ -112,16 +118,16 @@ class Refusals:
             )
         )
 
-    def note_report(self, pid: int, stage: str, error_number: int) -> None:
+    def note_report(self, holder: Holder, stage: str, error_number: int) -> None:
         """A holder has told the broker of a failed call, and so goes down the ladder or does without."""
-        key, now = (pid, _CALL_OF_STAGE.get(stage, f"ibv_{stage}"), errno_name(error_number)), time.time()
-        self._reports.pop(key, None)
-        self._reports[key] = now
-        if len(self._reports) > MAX_REPORTS_REMEMBERED:
-            del self._reports[next(iter(self._reports))]
-        for kept in self._by_pid.get(pid, {}).values():
+        key, now = (
+            (holder.pid, holder.uid, _CALL_OF_STAGE.get(stage, f"ibv_{stage}"), errno_name(error_number)),
+            time.time(),
+        )
+        self._reports.put(holder.uid, key, now)
+        for kept in self._by_pid.get(holder.pid, {}).values():
             if (
-                (pid, kept.item.call, kept.item.errno) == key
+                (kept.item.pid, kept.item.uid, kept.item.call, kept.item.errno) == key
                 and now - kept.item.time < REPORT_SECONDS
                 and not kept.item.handled
                 and kept.serial not in self._counts_by_source

@@ -1,4 +1,4 @@
-"""What the daemon knows of rdmad-root, and the one thing that it asks of it."""
+"""What the daemon knows of rdmad-root, and what it asks of it."""
 
 import asyncio
 import logging
@@ -17,6 +17,7 @@ class RootLink:
     def __init__(self, publish: Callable[[Event], None]) -> None:
         self.records_lost = 0
         self.hardware: Hardware | None = None
+        self.cgroup_errors: dict[str, str] = {}
         self._publish = publish
         self._holder = ""
         self._is_gone: Callable[[], bool] = lambda: True
@@ -39,9 +40,14 @@ class RootLink:
             log.info("tracing is %s: %s", report.tracing, report.tracing_detail)
         self.records_lost += report.lost
         self.hardware = report.hardware or self.hardware
+        self.cgroup_errors = report.cgroup_errors
         for pid in report.memlock_done:
             if raising := self._raisings.pop(pid, None):
                 raising.set()
+
+    def tell_of_reload(self) -> None:
+        if self.is_connected:
+            self._publish(Event(kind="config_reloaded", holder=self._holder))
 
     async def raise_memlock(self, pid: int) -> bool:
         """It reads its own config, and decides for itself. False if it has not answered."""

@@ -1,7 +1,8 @@
 """A limit in bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from rdmad.policy.shares import Owner, Shares
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.protocol.text import size_text
 
@@ -14,12 +15,25 @@ class Budget:
     name: str
     reason: Reason
     limit_bytes: int
-    used_bytes: int = 0
+    shares: Shares = field(default_factory=Shares)
 
-    def refusal(self, more_bytes: int, *, last_rung: bool) -> Refusal | None:
-        total = self.used_bytes + more_bytes
-        if more_bytes <= 0 or total <= self.limit_bytes * (1 if last_rung else OPEN_SHARE):
+    @property
+    def used_bytes(self) -> int:
+        return self.shares.total
+
+    def refusal(self, more_bytes: int, *, last_rung: bool, owner: Owner = None) -> Refusal | None:
+        if more_bytes <= 0:
             return None
-        kept = "; its last quarter is kept for the smallest rungs" if total <= self.limit_bytes else ""
-        use = f"{size_text(self.used_bytes)} of {size_text(self.limit_bytes)}"
-        return Refusal(self.reason, f"needs {size_text(more_bytes)} of {self.name}, which is at {use}{kept}")
+        refusal = self._beyond(self.name, self.shares.total, self.limit_bytes, more_bytes, last_rung)
+        if refusal or owner is None:
+            return refusal
+        own_bytes, most_bytes = self.shares.held_by(owner), self.shares.most_for(owner, self.limit_bytes)
+        return self._beyond(f"the user's share of {self.name}", own_bytes, most_bytes, more_bytes, last_rung)
+
+    def _beyond(self, name: str, used_bytes: int, limit_bytes: int, more_bytes: int, last_rung: bool) -> Refusal | None:
+        total = used_bytes + more_bytes
+        if total <= limit_bytes * (1 if last_rung else OPEN_SHARE):
+            return None
+        kept = "; its last quarter is kept for the smallest rungs" if total <= limit_bytes else ""
+        use = f"{size_text(used_bytes)} of {size_text(limit_bytes)}"
+        return Refusal(self.reason, f"needs {size_text(more_bytes)} of {name}, which is at {use}{kept}")

@@ -65,6 +65,7 @@ class Http(Input):
     token_file: Path | None = None
     metrics_listen: Address | None = None
     allowed_hosts: list[Id] = []
+    public: Flag = False
     tls_certificate: Path | None = None
     tls_key: Path | None = None
 
@@ -174,6 +175,11 @@ class Quota(Input):
             raise ValueError('should have exactly one of user, cgroup and holder, or each = "job"')
         if not self.cgroup and self.has_kernel_limits:
             raise ValueError("hca_handle and hca_object are only for a cgroup")
+        if self.cgroup and self.has_kernel_limits and not self.cgroup.endswith(".slice"):
+            raise ValueError(
+                f"hca_handle and hca_object are only for a slice, and {self.cgroup} is none: it is removed when its "
+                "processes end, and removing a cgroup whose rdma.max is set can crash the kernel later"
+            )
         if (self.connections, self.bytes, self.memlock) == (None, None, None) and not self.has_kernel_limits:
             raise ValueError("should have at least one of connections, bytes, memlock, hca_handle and hca_object")
         return self

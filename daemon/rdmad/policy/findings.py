@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rdmad.protocol.findings import Scope, Severity
 
 RECENT_SECONDS = 900
+CLOCK_SLACK_SECONDS = 60
 COMFORTABLE_MEMLOCK_BYTES = 256 << 20
 NEARLY_FULL = 0.9
 
@@ -17,6 +18,18 @@ FINDING_IDS = (
     *("netns_exclusive", "no_device", "path_mtu", "pause_storm", "pcie_degraded", "pcie_errors"),
     *("peer_memory_missing", "pid_namespace", "port_down", "port_lost", "port_slow", "ports_missing"),
     *("provider_missing", "quota_doubtful", "recent_fallback", "storage_failing", "verbs_refused"),
+)
+# Their subject or their evidence may name a user, a job or a command.
+IDS_THAT_NAME_USERS = frozenset(
+    {
+        "cgroup_limit",
+        "cgroup_not_applied",
+        "memlock_low",
+        "path_mtu",
+        "quota_doubtful",
+        "recent_fallback",
+        "verbs_refused",
+    }
 )
 
 
@@ -32,6 +45,21 @@ class Finding(NamedTuple):
     @property
     def makes_unfit(self) -> bool:
         return self.severity == "failure" and self.scope == "node"
+
+
+def without_users(findings: Iterable[Finding]) -> list[Finding]:
+    """The node's own are kept, with no details, so that every caller gets the same verdict."""
+    hidden = "Only root and the group of the daemon's socket are shown the details."
+    return [
+        each._replace(subject="host", evidence=hidden) if each.id in IDS_THAT_NAME_USERS else each
+        for each in findings
+        if each.scope == "node" or each.id not in IDS_THAT_NAME_USERS
+    ]
+
+
+def is_recent(at: float, now: float, seconds: float = RECENT_SECONDS) -> bool:
+    """What is stamped well in the future was stamped by a wrong clock, and says nothing of the present."""
+    return now - seconds < at < now + CLOCK_SLACK_SECONDS
 
 
 def fullness(used: int, limit: int) -> Severity | None:

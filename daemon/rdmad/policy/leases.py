@@ -23,6 +23,16 @@ def is_shared(account: HolderAccount) -> bool:
     )
 
 
+def room(account: HolderAccount, wanted: Amount) -> Amount:
+    """As much of it as the quotas have left."""
+    qps, size_bytes = wanted.qps, wanted.size_bytes
+    for quota in account.quotas:
+        if (most := quota.settings.connections) is not None:
+            qps = min(qps, most - quota.connections)
+        size_bytes = min(size_bytes, quota.budget.limit_bytes - quota.budget.used_bytes)
+    return Amount(qps=max(qps, 0), size_bytes=max(size_bytes, 0))
+
+
 def spare_beyond(account: HolderAccount, need: Amount, *, optional: bool) -> Amount | Refusal:
     """A rung that could be smaller leaves a quota's last quarter alone, for the registrations that will follow."""
     qps, size_bytes = [MAX_LEASED_QPS], [MAX_LEASED_BYTES]

@@ -12,6 +12,7 @@ from rdmad.policy.budget import Budget
 from rdmad.policy.device_account import DeviceAccount
 from rdmad.policy.pool import HolderPool, Plan, Run, Slab, unregistered
 from rdmad.policy.quotas import Quota
+from rdmad.policy.shares import Owner, Shares
 from rdmad.protocol.connections import SLAB_BYTES
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.protocol.text import size_text
@@ -25,11 +26,12 @@ class Pinned(NamedTuple):
 
     device: DeviceAccount
     size_bytes: int
-    owner: object = None  # The client that made it.
+    client: object = None  # The one that made it.
 
 
 @dataclass(slots=True, eq=False)
 class HolderAccount:
+    owner: Owner = None  # Whose shares it uses.
     pool: HolderPool = field(default_factory=HolderPool)
     queue_bytes: int = 0
     # One sum for all devices, as in the kernel: memory registered on two devices counts twice.
@@ -45,7 +47,7 @@ class HolderAccount:
         self.charged_bytes += size_bytes
         for quota in self.quotas:
             quota.connections += qps
-            quota.budget.used_bytes += size_bytes
+            quota.budget.shares.count(None, size_bytes)
 
     def count_qp(self, price: "Price", sign: int) -> None:
         self.queue_bytes += sign * price.queue_bytes
@@ -117,17 +119,29 @@ def _memlock_refusal(holder: HolderAccount, more_bytes: int, limit_bytes: int | 
     )
 
 
-def _region_refusal(device: DeviceAccount, more: int) -> Refusal | None:
-    in_use = device.mrs + device.unmanaged_mrs
-    if not more or in_use + more <= device.max_mr:
+def _qp_refusal(device: DeviceAccount, owner: Owner) -> Refusal | None:
+    if (in_use := device.qps + device.unmanaged_qps) >= device.max_qp:
+        return Refusal(Reason.QP_COUNT, f"{in_use} of the device's {device.max_qp} queue pairs are in use")
+    why = device.qp_shares.why_no_room(owner, device.max_qp - device.unmanaged_qps, "of the device's queue pairs")
+    return Refusal(Reason.QP_COUNT, why) if why else None
+
+
+def _region_refusal(device: DeviceAccount, owner: Owner, more: int) -> Refusal | None:
+    if not more:
         return None
-    return Refusal(Reason.NO_MEMORY, f"needs {more} more memory regions, and {in_use} of {device.max_mr} are in use")
+    if (in_use := device.mrs + device.unmanaged_mrs) + more > device.max_mr:
+        return Refusal(
+            Reason.NO_MEMORY, f"needs {more} more memory regions, and {in_use} of {device.max_mr} are in use"
+        )
+    why = device.mr_shares.why_no_room(owner, device.max_mr - device.unmanaged_mrs, "of the device's regions", more)
+    return Refusal(Reason.NO_MEMORY, why) if why else None
 
 
 class Ledger:
     def __init__(self, new_slab_id: Callable[[], str], on_release: Callable[[HolderAccount, Slab], None]) -> None:
         self.queues = Budget("the queue memory budget", Reason.QUEUE_BUDGET, 0)
         self.slabs = Budget("the pool", Reason.POOL_BUDGET, 0)
+        self.pins = Shares()
         self.block_bytes = 0
         self.registrations = 0
         self.slabs_made = 0
@@ -139,8 +153,8 @@ class Ledger:
     def check(self, holding: Holding, ask: Ask) -> Plan | Refusal:
         """How the ask would be met, or why it cannot be. Takes nothing."""
         device, holder = ask.device, holding.holder
-        if (in_use := device.qps + device.unmanaged_qps) >= device.max_qp:
-            return Refusal(Reason.QP_COUNT, f"{in_use} of the device's {device.max_qp} queue pairs are in use")
+        if refusal := _qp_refusal(device, holder.owner):
+            return refusal
         for quota in holder.quotas:
             if refusal := quota.refusal_of_count():
                 return refusal
@@ -153,9 +167,9 @@ class Ledger:
         return (
             _memlock_refusal(holder, locked_bytes, ask.memlock_bytes)
             or holder.quota_refusal(charged_bytes, last_rung=ask.last_rung)
-            or self.queues.refusal(ask.price.queue_bytes, last_rung=ask.last_rung)
-            or self.slabs.refusal(plan.new_slabs * SLAB_BYTES, last_rung=ask.last_rung)
-            or _region_refusal(device, plan.new_registrations + bool(ask.price.unpooled_bytes))
+            or self.queues.refusal(ask.price.queue_bytes, last_rung=ask.last_rung, owner=holder.owner)
+            or self.slabs.refusal(plan.new_slabs * SLAB_BYTES, last_rung=ask.last_rung, owner=holder.owner)
+            or _region_refusal(device, holder.owner, plan.new_registrations + bool(ask.price.unpooled_bytes))
             or plan
         )
 
@@ -180,7 +194,8 @@ class Ledger:
                 self.registrations_made += self._register(holder, slab, ask.device)
         self.add_qp(holding, ask.device, ask.price)
 
-    def add_qp(self, holding: Holding, device: DeviceAccount, price: Price) -> None:
+    def add_qp(self, holding: Holding, device: DeviceAccount | None, price: Price) -> None:
+        """With no device, it is only the holder's word, and is charged to nobody else."""
         holding.device, holding.price = device, price
         self._count_qp(holding.holder, device, price, +1)
 
@@ -219,17 +234,20 @@ class Ledger:
 
     def _count_registration(self, holder: HolderAccount, device: DeviceAccount, sign: int) -> None:
         self.registrations += sign
-        device.mrs += sign
+        device.mr_shares.count(holder.owner, sign)
         holder.locked_bytes += sign * SLAB_BYTES
 
-    def _count_qp(self, holder: HolderAccount, device: DeviceAccount, price: Price, sign: int) -> None:
-        device.qps += sign
-        device.mrs += sign * bool(price.unpooled_bytes)
+    def _count_qp(self, holder: HolderAccount, device: DeviceAccount | None, price: Price, sign: int) -> None:
+        holder.count_qp(price, sign)
+        if not device:
+            return
+        device.qp_shares.count(holder.owner, sign)
+        if price.unpooled_bytes:
+            device.mr_shares.count(holder.owner, sign)
         device.work_requests += sign * price.work_requests
         device.queue_bytes += sign * price.queue_bytes
         device.unpooled_bytes += sign * price.unpooled_bytes
-        self.queues.used_bytes += sign * price.queue_bytes
-        holder.count_qp(price, sign)
+        self.queues.shares.count(holder.owner, sign * price.queue_bytes)
 
     def raise_price(self, holding: Holding, queue_bytes: int, *, last_rung: bool) -> Refusal | None:
         """The driver rounded further than foreseen: charge for what it really allocated, if that fits."""
@@ -238,7 +256,7 @@ class Ledger:
             return None
         more_bytes = queue_bytes - price.queue_bytes
         over_quota = holding.holder.quota_refusal(more_bytes, last_rung=last_rung)
-        if refusal := over_quota or self.queues.refusal(more_bytes, last_rung=last_rung):
+        if refusal := over_quota or self.queues.refusal(more_bytes, last_rung=last_rung, owner=holding.holder.owner):
             return refusal
         holding.price = replace(price, queue_bytes=queue_bytes)
         self._count_qp(holding.holder, device, price, -1)
@@ -246,7 +264,7 @@ class Ledger:
         return None
 
     def release_qp(self, holding: Holding) -> None:
-        if holding.device and holding.price:
+        if holding.price:
             self._count_qp(holding.holder, holding.device, holding.price, -1)
             holding.device = holding.price = None
 
@@ -288,7 +306,7 @@ class Ledger:
     def _count_slab(self, holder: HolderAccount, slab: Slab, sign: int) -> None:
         for device in slab.registered_on:
             self._count_registration(holder, device, sign)
-        self.slabs.used_bytes += sign * SLAB_BYTES
+        self.slabs.shares.count(holder.owner, sign * SLAB_BYTES)
         holder.charge(0, sign * SLAB_BYTES)
 
     def pin(self, holder: HolderAccount, pin_id: str, pin: Pinned, memlock_bytes: int | None) -> Refusal | None:
@@ -296,7 +314,7 @@ class Ledger:
         refusal = (
             _memlock_refusal(holder, pin.size_bytes, memlock_bytes)
             or holder.quota_refusal(pin.size_bytes, last_rung=True)
-            or _region_refusal(pin.device, 1)
+            or _region_refusal(pin.device, None, 1)
         )
         if not refusal:
             self.add_pin(holder, pin_id, pin)
@@ -312,7 +330,7 @@ class Ledger:
             self._count_pin(holder, pin, -1)
 
     def _count_pin(self, holder: HolderAccount, pin: Pinned, sign: int) -> None:
-        pin.device.mrs += sign
+        self.pins.count(holder.owner, sign)
         holder.count_pinned(sign * pin.size_bytes)
 
     def forget_device(self, holder: HolderAccount, device: DeviceAccount) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from rdmad.policy.counter_history import Counted
-from rdmad.policy.findings import Finding
+from rdmad.policy.findings import CLOCK_SLACK_SECONDS, Finding, is_recent
 from rdmad.protocol.devices import Device
 
 FLAP_SECONDS = 3600
@@ -27,7 +27,7 @@ class WorkedPort(BaseModel):
     rate_gbps: float | None = None
 
     def drops_of_late(self, now: float) -> int:
-        return sum(at > now - FLAP_SECONDS for at in self.drops)
+        return sum(is_recent(at, now, FLAP_SECONDS) for at in self.drops)
 
 
 class WorkedDevice(BaseModel):
@@ -51,6 +51,7 @@ class PortHistory(BaseModel):
     failures: list[Finding] = []  # The daemon's last, of the kinds that nobody else can find.
 
     def observe(self, devices: Iterable[Device], now: float) -> None:
+        self._forget_the_future(now)
         present = {device.name: device for device in devices}
         for name, device in present.items():
             if name not in self.devices:
@@ -67,6 +68,13 @@ class PortHistory(BaseModel):
             numbers = [port.number for port in present[name].ports if port.works] if name in present else []
             for number in worked.ports:
                 self.note_return(name, number) if number in numbers else self.note_drop(name, number, now)
+
+    def _forget_the_future(self, now: float) -> None:
+        """A clock that was fast has been set right. Else its drops would count again when their time came."""
+        self.cleared = {name: min(at, now) for name, at in self.cleared.items()}
+        for port in (port for worked in self.devices.values() for port in worked.ports.values()):
+            port.drops = [at for at in port.drops if at < now + CLOCK_SLACK_SECONDS]
+            port.lost_at = port.lost_at and min(port.lost_at, now)
 
     def _port(self, name: str, number: int) -> WorkedPort | None:
         return self.devices[name].ports.get(number) if name in self.devices else None

@@ -39,6 +39,17 @@ def memlock_bytes_for(settings: config.Config, who: Identity, host_bytes: int) -
     return max((each.memlock.of(host_bytes) for each in quotas if each.memlock and matches(each, who)), default=0)
 
 
+def kernel_limits(settings: config.Config) -> dict[str, dict[str, int]]:
+    """What rdma.max is to say, by cgroup."""
+    limits: dict[str, dict[str, int]] = {}
+    for quota in () if settings.monitor_only else settings.quota:
+        if quota.cgroup and quota.has_kernel_limits:
+            limits.setdefault(quota.cgroup, {}).update(
+                quota.model_dump(include={"hca_handle", "hca_object"}, exclude_none=True)
+            )
+    return limits
+
+
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Quota:
     """It is shared by all the holders that it matches. With `each`, it is only the pattern for each job's own."""

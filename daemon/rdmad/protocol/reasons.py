@@ -136,7 +136,7 @@ ADVICE = {
         "Check the key, and the subnet manager's partitions.",
     ),
     Reason.NO_DAEMON: Advice(
-        "The library cannot reach rdmad, or gets no answer.",
-        "Start it, and check the socket. Only the program sees this reason.",
+        "The library cannot reach rdmad, gets no answer, or may take no grants.",
+        "Start it, and check that the user is in the socket's group. Only the program sees this reason.",
     ),
 }

@@ -11,6 +11,7 @@ MAX_HIERARCHIES = 16
 MAX_PATH_CHARACTERS = 1024
 MAX_BRIDGES = 1024
 MAX_DRIVER_ERRORS = 64
+MAX_CGROUP_ERRORS = 32
 MAX_LINE_CHARACTERS = 200
 
 Number = Annotated[int, Field(strict=True, ge=0, lt=1 << 64)]
@@ -86,3 +87,4 @@ class RootReport(Input):
     lost: Number = Field(0, description="Records that found no room since the last report.")
     memlock_done: list[Number] = Field([], max_length=4096, description="The pids whose limit it has seen to.")
     hardware: Hardware | None = Field(None, description="Null: as before.")
+    cgroup_errors: dict[str, str] = Field({}, max_length=MAX_CGROUP_ERRORS, description="Why rdma.max is not set.")

@@ -12,6 +12,7 @@ MAX_IDS_IN_ONE_CALL = 1024
 HOLDER_RANK = ("pinned_bytes", "locked_bytes", "connections", "qps", "cqs", "mrs")
 
 ShortfallKind = Literal["interrupted", "tcp", "shrunken", "elastic"]  # The worst first.
+Shown = Literal["all", "own", "node"]
 PinBytes = Annotated[int, Field(strict=True, ge=1, le=1 << 50)]
 
 
@@ -109,6 +110,7 @@ class Status(Output):
     sees_all_processes: bool = Field(True, description="False in a PID namespace of its own.")
     history_error: str | None = Field(None, description="Why jobs and refusals are not being stored.")
     narrow_paths: list[NarrowPath] = []
+    shown: Shown = Field("all", description="Whose jobs this caller is shown: everybody's, their own, or nobody's.")
 
 
 class CgroupLimit(Output):

@@ -13,7 +13,14 @@ from rdmad.policy.fair_table import FairTable
 from rdmad.policy.jobs import Launcher, job_of
 from rdmad.protocol.errors import Problem
 from rdmad.protocol.events import Event
-from rdmad.protocol.traces import MAX_TRACES_IN_ONE_REPORT, Hardware, Trace
+from rdmad.protocol.traces import (
+    MAX_CGROUP_ERRORS,
+    MAX_LINE_CHARACTERS,
+    MAX_PATH_CHARACTERS,
+    MAX_TRACES_IN_ONE_REPORT,
+    Hardware,
+    Trace,
+)
 
 MAX_WAITING = 4096
 MAX_REPORT_BYTES = 200 << 10  # The daemon takes calls of 256 KiB.
@@ -34,9 +41,10 @@ def _with_names(traces: list[Trace]) -> list[Trace]:
 
 
 class Reporter:
-    def __init__(self, socket_path: Path, raise_memlock: Callable[[int], None]) -> None:
+    def __init__(self, socket_path: Path, raise_memlock: Callable[[int], None], reload: Callable[[], None]) -> None:
         self._paths = (str(socket_path),)
-        self._raise_memlock = raise_memlock
+        self._raise_memlock, self._reload = raise_memlock, reload
+        self._cgroup_errors: dict[str, str] = {}
         self._state = {"tracing": "off", "tracing_detail": "bpftrace is starting"}
         self._waiting: FairTable[tuple[object, ...], Trace] = FairTable(MAX_WAITING)
         self._lost = 0
@@ -47,6 +55,15 @@ class Reporter:
     def set_hardware(self, hardware: Hardware) -> None:
         if hardware != self._hardware:
             self._hardware = hardware
+            self._has_news.set()
+
+    def set_cgroup_errors(self, errors: dict[str, str]) -> None:
+        told = {
+            cgroup[:MAX_PATH_CHARACTERS]: why[:MAX_LINE_CHARACTERS]
+            for cgroup, why in itertools.islice(errors.items(), MAX_CGROUP_ERRORS)
+        }
+        if told != self._cgroup_errors:
+            self._cgroup_errors = told
             self._has_news.set()
 
     def set_state(self, is_tracing: bool, detail: str) -> None:
@@ -80,6 +97,8 @@ class Reporter:
             async with asyncio.TaskGroup() as group:
                 async for reply in events.stream("Subscribe", {}):
                     event = Event.model_validate(reply["event"])
+                    if event.kind in ("subscribed", "config_reloaded"):
+                        self._reload()
                     if event.kind == "subscribed":
                         group.create_task(self._report())
                     elif event.kind == "memlock_wanted" and event.pid:
@@ -92,7 +111,8 @@ class Reporter:
             told_of = None
             while True:
                 self._has_news.clear()
-                state = {**self._state, "hardware": None if self._hardware is told_of else self._hardware}
+                hardware = None if self._hardware is told_of else self._hardware
+                state = {**self._state, "hardware": hardware, "cgroup_errors": self._cgroup_errors}
                 told_of = self._hardware
                 traces = self._take_some()
                 done, self._memlock_done, lost, self._lost = self._memlock_done, [], self._lost, 0

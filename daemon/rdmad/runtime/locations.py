@@ -5,7 +5,10 @@ import stat
 from pathlib import Path
 
 SYSTEM_SOCKET = Path("/run/rdmad/rdmad.sock")
+ROOT_STATE_DIR = Path("/run/rdmad-root")
 HISTORY_DIR = Path("/var/lib/rdmad")
+# Anybody can fill the kernel's queue of the daemon's socket. Beside it are sockets for fewer users, with these modes.
+SIDE_SOCKETS = {".root": 0o600, ".group": 0o660}
 
 
 def private_socket() -> Path:

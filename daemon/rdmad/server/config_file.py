@@ -1,15 +1,18 @@
 """Reads the config file, and the files that it names."""
 
+import grp
 import logging
 import pwd
 import ssl
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from rdmad.policy.config import Config
+from rdmad.policy.findings import require_known
 from rdmad.protocol.base import explain
 
 DEFAULT_PATH = Path("/etc/rdmad/rdmad.toml")
@@ -87,8 +90,27 @@ def _unknown_users(config: Config) -> list[str]:
     return unknown
 
 
-def load(path: Path | None) -> Settings:
+def _mistakes(config: Config) -> Iterator[str]:
+    """They fail a check, but a daemon that can run with them does."""
+    try:
+        if group := config.socket.group:
+            grp.getgrnam(group)
+    except (KeyError, ValueError):
+        yield f"socket.group: there is no group {group!r}"
+    try:
+        require_known(config.doctor.ignore)
+    except ValueError as error:
+        yield f"doctor.ignore: {error}"
+    if config.monitor_only and config.quota:
+        yield "quota: monitor_only turns every quota off; take one or the other out"
+
+
+def load(path: Path | None, *, strictly: bool = False) -> Settings:
     config = load_config(path)
+    for mistake in _mistakes(config):
+        if strictly:
+            raise ConfigError(f"{path or DEFAULT_PATH}: {mistake}")
+        log.warning("%s", mistake)
     for name in _unknown_users(config):
         log.warning("quota.user: there is no user %r, so that quota limits nobody", name)
     http, folder = config.http, (path or DEFAULT_PATH).parent

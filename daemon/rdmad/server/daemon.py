@@ -20,6 +20,7 @@ from rdmad.runtime.locations import HISTORY_DIR, SYSTEM_SOCKET
 from rdmad.server import config_file, http_front, http_server, logs, sockets, varlink_front
 from rdmad.server.config_file import ConfigError, Settings
 from rdmad.server.http_guard import Guard, is_loopback
+from rdmad.server.members import Members
 from rdmad.server.metrics import Metrics
 from rdmad.server.state_folder import StateFolder
 
@@ -116,14 +117,15 @@ async def run(options: Options, settings: Settings) -> None:
         service.books.events.taps.append(logs.log_event)
         metrics = Metrics(service)
         address = options.listen or config.http.listen
-        guard = Guard(settings, is_loopback(split_address(address)[0]), options.simulate)
+        members = Members(socket_path)
+        guard = Guard(settings, is_loopback(split_address(address)[0]), options.simulate, members)
         if settings.tls:
             # Each handshake takes the certificate of the latest reload.
             settings.tls.sni_callback = lambda connection, *_: setattr(connection, "context", guard.settings.tls)
-        url = await http_server.serve(stack, http_front.full_app(service, metrics, guard), address, settings.tls)
+        url = await http_server.serve(stack, service, guard, http_front.full_app(service, metrics, guard), address)
         if config.http.metrics_listen:
             app = http_front.monitoring_app(service, metrics, guard)
-            metrics_url = await http_server.serve(stack, app, config.http.metrics_listen, settings.tls)
+            metrics_url = await http_server.serve(stack, service, guard, app, config.http.metrics_listen)
             log.info("metrics are also on %s/metrics", metrics_url)
 
         async def announce_and_reload() -> None:
@@ -139,5 +141,6 @@ async def run(options: Options, settings: Settings) -> None:
                 systemd.notify(READY=1, STATUS=await _reload(options, settings, service, guard, metrics))
 
         stack.callback(systemd.notify, STOPPING=1)
-        jobs = (varlink_front.serve(service, listener), announce_and_reload(), _feed_watchdog(service))
+        listeners = [listener, *sockets.side_sockets(files, socket_path)]
+        jobs = (varlink_front.serve(service, listeners, members), announce_and_reload(), _feed_watchdog(service))
         await service.run_until(stop, *jobs, state.keep(service))

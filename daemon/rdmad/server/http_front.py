@@ -9,12 +9,12 @@ from typing import Any
 from aiohttp import web
 from pydantic_core import from_json, to_json
 
-from rdmad.api.operations import OPERATIONS, Caller, Operation
+from rdmad.api.operations import OPERATIONS, Operation
 from rdmad.api.operations.table import Http
 from rdmad.api.service import Service
 from rdmad.protocol.errors import Invalid, Unavailable
 from rdmad.server import openapi
-from rdmad.server.http_guard import Guard, as_problems
+from rdmad.server.http_guard import CALLER, OWNER, Guard, as_problems
 from rdmad.server.metrics import Metrics
 
 MAX_BODY_BYTES = 256 << 10
@@ -44,9 +44,8 @@ async def _body(request: web.Request) -> dict[str, Any]:
     return body
 
 
-async def _call(
-    service: Service, guard: Guard, operation: Operation, route: Http, request: web.Request
-) -> web.Response:
+async def _call(service: Service, operation: Operation, route: Http, request: web.Request) -> web.Response:
+    operation.require_standing(caller := request[CALLER])
     given: dict[str, Any] = await _body(request) if route.method == "POST" else dict(request.query)
     for name in request.match_info:
         if name in given:
@@ -57,7 +56,7 @@ async def _call(
             await asyncio.wait_for(service.ready.wait(), START_WAIT_SECONDS)
         if not service.ready.is_set():
             raise Unavailable("the daemon is still starting")
-    caller = Caller(None, guard.is_administrator(request), lambda: request.transport is None)
+        await caller.turn()
     result = await operation.handler(service, caller, parameters)
     if route.status == 204:
         return web.Response(status=204)
@@ -70,7 +69,10 @@ async def _events(service: Service, request: web.Request) -> web.StreamResponse:
             request.transport.abort()
 
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"})
-    with service.books.events.subscribe(None, cut_off) as subscription, contextlib.suppress(OSError):
+    with (
+        service.books.events.subscribe(None, cut_off, request[CALLER].rights, request[OWNER]) as subscription,
+        contextlib.suppress(OSError),
+    ):
         await response.prepare(request)
         try:
             while True:
@@ -102,7 +104,7 @@ def _add_monitoring(app: web.Application, service: Service, metrics: Metrics) ->
         return await health(request)
 
     async def scrape(request: web.Request) -> web.Response:
-        return web.Response(body=await metrics.render(), headers={"Content-Type": METRICS_TYPE})
+        return web.Response(body=await metrics.render(request[CALLER]), headers={"Content-Type": METRICS_TYPE})
 
     app.add_routes([web.get("/healthz", health), web.get("/readyz", readiness), web.get("/metrics", scrape)])
 
@@ -130,5 +132,5 @@ def full_app(service: Service, metrics: Metrics, guard: Guard) -> web.Applicatio
         if route := operation.http:
             # aiohttp's own pattern would miss a holder with braces in its name.
             path = route.path.replace("}", ":[^/]+}")
-            app.router.add_route(route.method, path, partial(_call, service, guard, operation, route))
+            app.router.add_route(route.method, path, partial(_call, service, operation, route))
     return app

@@ -13,11 +13,19 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from rdmad.api.caller import Caller
+from rdmad.policy.rights import Rights, Standing
+from rdmad.policy.shares import Owner
 from rdmad.protocol.base import explain, first_invalid_field
 from rdmad.protocol.errors import Problem, ProblemDetails
 from rdmad.server.config_file import Settings
+from rdmad.server.members import Members
 
 PROBLEM_TYPE = "application/problem+json"
+READING_METHODS = ("GET", "HEAD")
+# What the server has found out about a request.
+CALLER = web.RequestKey("caller", Caller)
+OWNER: web.RequestKey[Owner] = web.RequestKey("owner")
 
 
 class HttpProblem(ProblemDetails):
@@ -64,8 +72,9 @@ class Guard:
     settings: Settings
     on_loopback: bool
     simulated: bool
+    members: Members
 
-    def _has_token(self, request: web.Request) -> bool:
+    def _has_token(self, request: web.BaseRequest) -> bool:
         token = self.settings.token
         scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
         return (
@@ -75,8 +84,14 @@ class Guard:
             and hmac.compare_digest(offered.strip(), token or "")
         )
 
-    def is_administrator(self, request: web.Request) -> bool:
-        return self._has_token(request) if self.settings.token else self.on_loopback and self.simulated
+    async def rights_of(self, request: web.BaseRequest, uid: int | None) -> Rights:
+        """Even root needs the token for a change, since a page in root's browser could ask for one."""
+        is_open_simulator = self.on_loopback and self.simulated and not self.settings.token
+        if self._has_token(request) or (is_open_simulator and request.method not in READING_METHODS):
+            return Rights(Standing.ADMINISTRATOR, uid)
+        if self.settings.config.http.public or uid == 0 or (uid is not None and await self.members.include_user(uid)):
+            return Rights(Standing.MEMBER, uid)
+        return Rights(Standing.STRANGER if uid is None else Standing.USER, uid)
 
     def _own_names(self) -> list[str]:
         return [name.lower() for name in (socket.gethostname(), *self.settings.config.http.allowed_hosts)]
@@ -98,8 +113,8 @@ class Guard:
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if not self._has_token(request):
             self._refuse_other_sites(request)
-        is_change = request.method not in ("GET", "HEAD") and not request.match_info.http_exception
-        if is_change and not self.is_administrator(request):
+        is_change = request.method not in READING_METHODS and not request.match_info.http_exception
+        if is_change and not request[CALLER].is_administrator:
             advice = "send it as Authorization: Bearer" if self.settings.token else "set http.token_file in the config"
             raise web.HTTPUnauthorized(
                 text=f"a change needs the token: {advice}", headers={"WWW-Authenticate": "Bearer"}

@@ -15,7 +15,7 @@ _SYSLOG_PRIORITY = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, loggi
 _WARNINGS = frozenset(
     {"fallback", "port_down", "device_removed", "device_resting", "offer_lapsed", "mads_dropped", "refusal"}
 )
-_ROUTINE = frozenset({"slabs_released", "holder_exited", "memlock_wanted"})
+_ROUTINE = frozenset({"slabs_released", "holder_exited", "memlock_wanted", "config_reloaded"})
 
 log = logging.getLogger("rdmad")
 

@@ -65,7 +65,7 @@ def main(
 ) -> None:
     """The resource manager for RDMA on this host."""
     try:
-        settings = config_file.load(config)
+        settings = config_file.load(config, strictly=check_config)
     except config_file.ConfigError as error:
         click.echo(f"rdmad: {printable(str(error))}", err=True)
         sys.exit(2)

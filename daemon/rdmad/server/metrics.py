@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from rdmad.api import views
+from rdmad.api.caller import Caller
 from rdmad.api.service import Service
+from rdmad.policy.findings import without_users
 from rdmad.policy.mad_queue import MadQueue
+from rdmad.policy.rights import Rights
 from rdmad.protocol.reasons import Reason
 from rdmad.protocol.text import printable
 from rdmad.server.exposition import family, single
@@ -26,11 +29,12 @@ class Metrics:
         self._registry = CollectorRegistry(auto_describe=False)
         ProcessCollector(namespace="rdmad", registry=self._registry)
 
-    async def render(self) -> bytes:
+    async def render(self, caller: Caller) -> bytes:
         ports = await self._ports.render()
-        return "".join(self._families()).encode() + generate_latest(self._registry) + ports
+        await caller.turn()
+        return "".join(self._families(caller.rights)).encode() + generate_latest(self._registry) + ports
 
-    def _families(self) -> Iterator[str]:
+    def _families(self, rights: Rights) -> Iterator[str]:
         simulated = str(self._service.simulator is not None).lower()
         yield family("build_info", "The running release.", ("version", "simulated"), [((views.VERSION, simulated), 1)])
         reloads = (((result,), count) for result, count in self.reloads.items())
@@ -41,14 +45,15 @@ class Metrics:
         yield from self._connections()
         yield from self._devices()
         yield from self._headroom()
-        yield from self._memory()
+        yield from self._memory(rights)
         yield from self._mads()
-        yield from self._jobs()
-        yield from self._health()
+        yield from self._jobs(rights)
+        yield from self._health(rights)
 
-    def _health(self) -> Iterator[str]:
+    def _health(self, rights: Rights) -> Iterator[str]:
         health = self._service.health
         findings, left_out = health.findings() if health.looked_once.is_set() else ([], [])
+        findings = findings if rights.sees_all else without_users(findings)
         labels = {(each.id, each.severity, printable(each.subject)): 1 for each in findings if each.scope == "node"}
         yield family("finding", "1 for each finding about the node.", ("id", "severity", "subject"), labels.items())
         yield family(
@@ -67,7 +72,7 @@ class Metrics:
         seconds = ((values, microseconds / 1e6) for values, microseconds in samples["microseconds"])
         yield family("pause_seconds_total", "The time for which they paused the link.", names, seconds)
 
-    def _jobs(self) -> Iterator[str]:
+    def _jobs(self, rights: Rights) -> Iterator[str]:
         monitor = self._service.monitor
         live = [kept.item for kept in monitor.jobs.live.values()]
         yield family(
@@ -76,7 +81,9 @@ class Metrics:
             ("state",),
             [(("live",), len(live)), (("ended",), monitor.jobs.count() - len(live))],
         )
-        largest = heapq.nlargest(MAX_JOB_SERIES, live, key=lambda job: (job.pinned_bytes, job.qps, job.connections))
+        # The id of a user's own systemd has their uid in it.
+        shown = (job for job in live if rights.may_see(job.uid) or not job.id.startswith("unit:user@"))
+        largest = heapq.nlargest(MAX_JOB_SERIES, shown, key=lambda job: (job.pinned_bytes, job.qps, job.connections))
         objects = (
             ((printable(job.id), kind), count)
             for job in largest
@@ -173,9 +180,9 @@ class Metrics:
         failures = (((name,), count) for name, count in self._ports.failed_reads.items())
         yield family("sysfs_read_errors_total", "Counter files that failed to read.", ("device",), failures)
 
-    def _memory(self) -> Iterator[str]:
+    def _memory(self, rights: Rights) -> Iterator[str]:
         books = self._service.books
-        queues, pool = books.ledger.queues, views.pool(self._service.broker, self._service.reserve, holders=0)
+        queues, pool = books.ledger.queues, views.pool(self._service.broker, self._service.reserve, rights, holders=0)
         yield single("queue_memory_used_bytes", "Memory of granted queues.", queues.used_bytes)
         yield single("queue_memory_limit_bytes", "The queue memory budget.", queues.limit_bytes)
         yield single("pool_used_bytes", "Blocks that connections hold.", pool.used_bytes)
@@ -186,7 +193,7 @@ class Metrics:
         yield single("pool_registrations_made_total", "Registrations of a slab on a device.", pool.registrations_made)
         # A process is labelled by its command, since a pid would make a new series of every run.
         by_holder = Counter[str]()
-        for holder in books.holders.values():
+        for holder in (each for each in books.holders.values() if rights.may_see(each.uid)):
             name = holder.name if holder.pid is None else holder.facts.command or "unknown"
             by_holder[printable(name)] += holder.account.pool.used_bytes
         largest = (((name,), used) for name, used in by_holder.most_common(MAX_HOLDER_SERIES) if used)

@@ -1,6 +1,7 @@
 """Claims the daemon's Unix socket."""
 
 import fcntl
+import logging
 import os
 import shutil
 import socket
@@ -12,6 +13,9 @@ from rdmad.runtime import locations
 
 BACKLOG = 4096
 USUAL_GROUP = "rdma"
+MODE = 0o662  # See members.py.
+
+log = logging.getLogger(__name__)
 
 
 class StartError(Exception):
@@ -38,9 +42,7 @@ def lock(stack: ExitStack, path: Path, what: str) -> None:
         raise StartError(f"another rdmad is using {what}") from None
 
 
-def _listen(stack: ExitStack, path: Path, group: str | None) -> socket.socket:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock(stack, path.with_name(path.name + ".lock"), str(path))
+def _bind(stack: ExitStack, path: Path, mode: int) -> socket.socket:
     listener = stack.enter_context(socket.socket(socket.AF_UNIX))
     if path.is_socket():
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as trial:
@@ -49,7 +51,14 @@ def _listen(stack: ExitStack, path: Path, group: str | None) -> socket.socket:
         path.unlink()
     listener.bind(str(path))
     stack.callback(path.unlink, missing_ok=True)
-    path.chmod(0o660)
+    path.chmod(mode)
+    return listener
+
+
+def _listen(stack: ExitStack, path: Path, group: str | None) -> socket.socket:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock(stack, path.with_name(path.name + ".lock"), str(path))
+    listener = _bind(stack, path, MODE)
     if group:
         shutil.chown(path, group=group)
     elif path == locations.SYSTEM_SOCKET:
@@ -57,6 +66,21 @@ def _listen(stack: ExitStack, path: Path, group: str | None) -> socket.socket:
             shutil.chown(path, group=USUAL_GROUP)
     listener.listen(BACKLOG)
     return listener
+
+
+def side_sockets(stack: ExitStack, main: Path) -> list[socket.socket]:
+    listeners = []
+    for suffix, mode in locations.SIDE_SOCKETS.items():
+        path = main.with_name(main.name + suffix)
+        try:
+            listener = _bind(stack, path, mode & (found := main.stat()).st_mode)
+            with suppress(PermissionError):
+                os.chown(path, -1, found.st_gid)
+            listener.listen(BACKLOG)
+            listeners.append(listener)
+        except OSError as error:
+            log.warning("cannot listen on %s, so a flood of connects could keep its users out: %s", path, error)
+    return listeners
 
 
 def claim(stack: ExitStack, path: Path | None, group: str | None) -> socket.socket:

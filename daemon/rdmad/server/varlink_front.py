@@ -1,7 +1,6 @@
 """The operations as varlink methods on the Unix socket."""
 
 import asyncio
-import itertools
 import logging
 import os
 import resource
@@ -12,16 +11,19 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from rdmad.api.operations import OPERATIONS, Caller
+from rdmad.api.caller import Caller
+from rdmad.api.operations import OPERATIONS
 from rdmad.api.service import Service
 from rdmad.api.views import VERSION
 from rdmad.broker.processes import holder_name
 from rdmad.host.process import peer_credentials
+from rdmad.policy.rights import Rights, Standing
 from rdmad.protocol.base import Flag, Input, explain, first_invalid_field
 from rdmad.protocol.errors import Invalid, Problem, Unavailable
 from rdmad.runtime.varlink import INTERFACE, Oversized, VarlinkSocket
 from rdmad.server import varlink_idl
 from rdmad.server.lobby import Lobby
+from rdmad.server.members import Members
 from rdmad.server.varlink_idl import SERVICE_INTERFACE
 
 MAX_CALL_BYTES = 256 << 10
@@ -29,12 +31,11 @@ MAX_SOCKETS = 16_384
 MAX_SOCKETS_PER_PROCESS = 1024
 UNFINISHED_CALL_SECONDS = 10
 UNREAD_REPLY_SECONDS = 10
-# A client that sends many calls at once lets the others have a turn this often.
-CALLS_PER_TURN = 32
 ACCEPT_RETRY_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
+_TOO_MANY = "the daemon has too many clients, in all, from this user or from this process"
 _METHODS = {f"{INTERFACE}.{name}": each for name, each in OPERATIONS.items() if each.on_socket}
 
 
@@ -88,9 +89,13 @@ def _introspect(call: _Call) -> bytes:
 
 
 class _Conversation:
-    def __init__(self, service: Service, sock: socket.socket) -> None:
+    def __init__(self, service: Service, sock: socket.socket, members: Members) -> None:
         self._service = service
-        self._peer = peer_credentials(sock)
+        self._credentials = peer_credentials(sock)
+        uid = self._credentials.uid
+        self._owner = service.books.owner_of(uid)
+        ordinary = Standing.MEMBER if members.include(uid, self._credentials.gids) else Standing.USER
+        rights = Rights(Standing.ADMINISTRATOR if self._owner is None else ordinary, uid)
         self._socket = VarlinkSocket(
             sock,
             MAX_CALL_BYTES,
@@ -98,32 +103,32 @@ class _Conversation:
             takes_descriptors=False,
             unfinished_seconds=UNFINISHED_CALL_SECONDS,
         )
-        self._caller = Caller(self._peer, self._peer.uid in (0, os.geteuid()), self._socket.ended.done)
+        self._caller = Caller(None, rights, self._socket.ended.done, service.reading_turns, self._owner)
 
     async def serve(self, lobby: Lobby) -> None:
-        cut_off = self._socket.close
+        service, caller, cut_off = self._service, self._caller, self._socket.close
         try:
-            if not lobby.enter(cut_off, self._peer.pid):
-                await self._socket.send(
-                    _problem(Unavailable("the daemon has too many clients, in all or from this process"))
-                )
+            if not lobby.enter(cut_off, self._owner, self._credentials.pid):
+                await self._socket.send(_problem(Unavailable(_TOO_MANY)))
                 return
+            caller.peer = service.processes.greet(self._credentials)
             try:
-                for calls in itertools.count(1):
-                    message = await self._socket.receive()
-                    if calls == 1:
-                        lobby.has_spoken(cut_off)
+                message = await self._socket.receive()
+                lobby.has_spoken(cut_off)
+                while True:
+                    await service.call_turns.take(caller.lane, len(message))
                     await self._answer(message)
-                    if calls % CALLS_PER_TURN == 0:
-                        await asyncio.sleep(0)
+                    message = await self._socket.receive()
             except Oversized as error:
                 await self._socket.send(_problem(Invalid(str(error))))
         except OSError:
             pass  # It hung up, or stopped reading.
         finally:
             lobby.leave(cut_off)
-            if self._caller.run:
-                self._service.broker.runs.end(self._caller.run)
+            if caller.run:
+                service.broker.runs.end(caller.run)
+            if caller.peer:
+                service.processes.part(caller.peer)
             self._socket.close()
 
     async def _answer(self, message: bytes) -> None:
@@ -132,6 +137,9 @@ class _Conversation:
             call = _parse_call(message)
             oneway = bool(call.oneway)
             if operation := _METHODS.get(call.method):
+                operation.require_standing(caller)
+                if operation.is_read:
+                    await caller.turns.take(caller.lane, has_begun=False)
                 parameters = operation.parameters.model_validate(call.given())
                 result = await operation.handler(self._service, caller, parameters)
                 reply = _reply({operation.wrapper: result} if operation.wrapper else result)
@@ -165,8 +173,10 @@ class _Conversation:
         task = asyncio.current_task()
         if task is None:
             raise Unavailable("events are streamed only from a task")
-        holder = None if wanted.all else holder_name(self._peer.pid)
-        with self._service.books.events.subscribe(holder, task.cancel) as subscription:
+        holder = None if wanted.all else holder_name(self._credentials.pid)
+        with self._service.books.events.subscribe(
+            holder, task.cancel, self._caller.rights, self._owner
+        ) as subscription:
             self._socket.ended.add_done_callback(lambda _: task.cancel())
             while True:
                 events = await subscription.take()
@@ -175,16 +185,15 @@ class _Conversation:
                 )
 
 
-async def serve(service: Service, listener: socket.socket) -> None:
+async def serve(service: Service, listeners: list[socket.socket], members: Members) -> None:
     loop = asyncio.get_running_loop()
-    listener.setblocking(False)
     clients: set[asyncio.Task[None]] = set()
-    # Half of the descriptors stay for slabs, holders and HTTP.
-    most = min(MAX_SOCKETS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+    # Each may take a second descriptor, for its process. The other half stay for holders, slabs and HTTP.
+    most = min(MAX_SOCKETS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
     lobby = Lobby(most, min(MAX_SOCKETS_PER_PROCESS, most // 2))
-    # Clients queue in the kernel until the books are whole again.
-    await service.ready.wait()
-    try:
+
+    async def accept_from(listener: socket.socket) -> None:
+        listener.setblocking(False)
         while True:
             try:
                 sock, _ = await loop.sock_accept(listener)
@@ -192,10 +201,17 @@ async def serve(service: Service, listener: socket.socket) -> None:
                 log.warning("cannot accept a client on the socket: %s", error)
                 await asyncio.sleep(ACCEPT_RETRY_SECONDS)
                 continue
-            task = asyncio.create_task(_Conversation(service, sock).serve(lobby))
+            task = asyncio.create_task(_Conversation(service, sock, members).serve(lobby))
             clients.add(task)
             task.add_done_callback(clients.discard)
             await asyncio.sleep(0)  # It enters the lobby before the next is let in.
+
+    # Clients queue in the kernel until the books are whole again.
+    await service.ready.wait()
+    try:
+        async with asyncio.TaskGroup() as group:
+            for listener in listeners:
+                group.create_task(accept_from(listener))
     finally:
         for task in clients:
             task.cancel()

@@ -2,19 +2,20 @@
 
 import asyncio
 import errno
-import heapq
-from collections.abc import Iterable
-from operator import attrgetter
+from functools import partial
 
-from rdmad.api import searches, shortfall_views, views
+from rdmad.api import pages, shortfall_views, views
+from rdmad.api.caller import Caller
 from rdmad.api.explain import explain
-from rdmad.api.operations.table import Caller, Http, operation
+from rdmad.api.operations.table import Http, operation
 from rdmad.api.service import Service
 from rdmad.api.views import GrantFields
 from rdmad.broker.processes import holder_name
-from rdmad.broker.records import Booking, Holder, RunQp
+from rdmad.broker.records import Booking, Holder
 from rdmad.broker.states import SHOWN_AS
 from rdmad.host.process import Facts, read_facts
+from rdmad.policy.ledger import HolderAccount
+from rdmad.policy.rights import Standing
 from rdmad.protocol.base import ById, Empty, Page
 from rdmad.protocol.connections import (
     Attempt,
@@ -39,15 +40,10 @@ class ShortfallPage(Page[Shortfall]):
     pass
 
 
-def _find(service: Service, connection_id: str) -> Booking:
-    booking = service.books.bookings.get(connection_id)
-    if not booking or not booking.is_shown:
-        raise NotFound(f"there is no connection {connection_id}")
-    return booking
-
-
 def _own(service: Service, caller: Caller, connection_id: str) -> Booking:
-    booking = _find(service, connection_id)
+    booking = service.books.bookings.get(connection_id)
+    if not booking or not booking.is_grant:
+        raise NotFound(f"there is no connection {connection_id}")
     caller.require_owner(booking.holder, f"connection {connection_id}")
     return booking
 
@@ -60,7 +56,7 @@ async def outcome(service: Service, booking: Booking) -> GrantFields:
     if booking.cause and not booking.placement and not booking.on_tcp:
         attempts = [Attempt.model_validate(each) for each in views.attempts(booking)]
         raise Refused(views.detail(booking), reason=booking.cause.reason, attempts=attempts)
-    if not booking.is_shown:
+    if not booking.is_grant:
         raise NotFound(f"connection {booking.id} was closed while it waited")
     books = service.books
     if booking in books.changed:
@@ -75,10 +71,10 @@ async def outcome(service: Service, booking: Booking) -> GrantFields:
 async def open_connection(service: Service, caller: Caller, request: Opening) -> GrantFields:
     """Asks for a connection, and gets one on RDMA or on TCP."""
     route = await service.route_to(request.peer, request.reach) if request.peer else None
-    if peer := caller.peer:
-        holder = service.processes.known(peer) or await service.processes.holder(peer)
+    if caller.peer:
+        holder = await caller.process(service)
         booking = service.broker.open(holder, request, route, None, caller.client(), request.reach)
-        caller.undo = lambda: service.broker.close(booking) if booking.is_shown else None
+        caller.undo = lambda: service.broker.close(booking) if booking.is_grant else None
     else:
         leased = LeasedRequest.model_validate(request)
         holder = service.http_holder(leased.holder)
@@ -98,10 +94,10 @@ async def confirm(service: Service, caller: Caller, real: Confirmation) -> Grant
 async def refuse(service: Service, caller: Caller, report: RefusalReport) -> GrantFields:
     """Says that the QP could not be made, or is gone. Gives the next rung, the next device, or TCP."""
     if caller.peer and report.errno in (errno.ENOMEM, errno.EPERM):
-        await service.processes.holder(caller.peer, fresh=True)
+        await caller.process(service, fresh=True)
     booking = _own(service, caller, report.id)
     if caller.peer and report.errno:
-        service.monitor.refusals.note_report(caller.peer.pid, report.stage or "create_qp", report.errno)
+        service.monitor.refusals.note_report(booking.holder, report.stage or "create_qp", report.errno)
     service.broker.refuse(booking, report)
     return await outcome(service, booking)
 
@@ -141,7 +137,7 @@ async def close(service: Service, caller: Caller, which: ById) -> Empty:
     """Frees all that the connection holds, or a spare QP. A connection's QP must be gone."""
     if spare := service.books.spare_qps.get(which.id):
         caller.require_owner(spare.holder, f"spare QP {which.id}")
-        service.broker.close_spare_qp(spare)
+        service.broker.close(spare)
     else:
         service.broker.close(_own(service, caller, which.id))
     return Empty()
@@ -152,11 +148,11 @@ async def explain_request(service: Service, caller: Caller, request: Hypothetica
     """Shows the ladder that a request would get now, and takes nothing. A real device may still refuse a rung."""
     route = await service.route_to(request.peer) if request.peer else None
     pid = request.pid or (caller.peer.pid if caller.peer and not request.holder else None)
-    facts = await asyncio.to_thread(read_facts, pid) if pid else Facts()
+    facts = await service.processes.in_thread(caller.rights.uid, partial(read_facts, pid)) if pid else Facts()
     if request.pid and facts.started is None:
         raise NotFound(f"there is no process {pid}")
     name = holder_name(pid) if pid else request.holder or "http"
-    holder = Holder(0, name, pid, facts.uid, facts)
+    holder = Holder(0, name, pid, facts.uid, facts, HolderAccount(service.books.owner_of(facts.uid)))
     if known := service.books.holders.get(name):
         holder.account = known.account
     else:
@@ -164,48 +160,44 @@ async def explain_request(service: Service, caller: Caller, request: Hypothetica
     return explain(service.broker, holder, request, route)
 
 
-@operation("GetConnection", Http("GET", "/v1/connections/{id}"), wrapper="connection")
+@operation("GetConnection", Http("GET", "/v1/connections/{id}"), wrapper="connection", needs=Standing.USER)
 async def get_connection(service: Service, caller: Caller, which: ById) -> GrantFields:
     """Shows one connection."""
-    qp = service.books.run_qps.get(which.id)
-    return views.run_grant(qp) if qp else views.grant(_find(service, which.id))
+    booking = service.books.bookings.get(which.id)
+    if not (booking and booking.is_listed and caller.rights.may_see(booking.holder.uid)):
+        raise NotFound(f"there is no connection {which.id}")
+    return views.grant(booking)
 
 
-@operation("ListConnections", Http("GET", "/v1/connections"))
+@operation("ListConnections", Http("GET", "/v1/connections"), needs=Standing.USER)
 async def list_connections(service: Service, caller: Caller, query: ConnectionQuery) -> ConnectionPage:
     """Lists connections, oldest first."""
-    rows = [booking for booking in service.books.bookings.values() if booking.is_shown]
-    if query.state:
-        rows = [booking for booking in rows if SHOWN_AS[booking.state] == query.state]
-    if query.transport:
-        rows = [booking for booking in rows if booking.on_tcp == (query.transport == "tcp")]
-    if query.device:
-        rows = [
-            booking for booking in rows if booking.placement and booking.placement.booked.device.name == query.device
-        ]
-    if query.holder:
-        rows = [booking for booking in rows if booking.holder.name == query.holder]
-    run_qps = [
-        qp
-        for qp in service.books.run_qps.values()
-        if query.state in (None, "active")
-        and query.transport != "tcp"
-        and query.device in (None, qp.booked.device.name)
-        and query.holder in (None, qp.run.holder.name)
-    ]
-    both: Iterable[Booking | RunQp] = heapq.merge(rows, run_qps, key=attrgetter("serial"))
-    return ConnectionPage.model_validate(views.page(both, query, _grant_of))
+
+    def keep(booking: Booking) -> bool:
+        return (
+            booking.is_listed
+            and caller.rights.may_see(booking.holder.uid)
+            and query.state in (None, SHOWN_AS[booking.state])
+            and query.transport in (None, "tcp" if booking.on_tcp else "rdma")
+            and query.device in (None, booking.placement and booking.placement.booked.device.name)
+            and query.holder in (None, booking.holder.name)
+        )
+
+    return ConnectionPage.model_validate(
+        await pages.oldest_first(caller, service.books.bookings.values(), query, views.grant, keep)
+    )
 
 
-def _grant_of(row: Booking | RunQp) -> GrantFields:
-    return views.run_grant(row) if isinstance(row, RunQp) else views.grant(row)
-
-
-@operation("ListShortfalls", Http("GET", "/v1/shortfalls"))
+@operation("ListShortfalls", Http("GET", "/v1/shortfalls"), needs=Standing.USER)
 async def list_shortfalls(service: Service, caller: Caller, query: SearchQuery) -> ShortfallPage:
     """Lists the connections that are interrupted, on TCP, shrunken or elastic, grouped by holder and reason."""
-    groups = service.books.shortfalls.groups.values()
-    found = searches.page(
-        groups, query, shortfall_views.shortfall, texts=shortfall_views.texts, rank=shortfall_views.rank
+    found = await pages.searched(
+        caller,
+        service.books.shortfalls.groups.values(),
+        query,
+        shortfall_views.shortfall,
+        lambda group: caller.rights.may_see(group.key[0].uid),
+        texts=shortfall_views.texts,
+        rank=shortfall_views.rank,
     )
     return ShortfallPage.model_validate(found)

@@ -1,20 +1,25 @@
 """Operations on what the checks find."""
 
-from rdmad.api.operations.table import Caller, Http, operation
+from rdmad.api.caller import Caller
+from rdmad.api.operations.table import Http, operation
 from rdmad.api.service import Service
 from rdmad.monitor.checks.node import Pace
+from rdmad.policy.findings import without_users
+from rdmad.policy.rights import Standing
 from rdmad.protocol.base import Empty
 from rdmad.protocol.errors import Forbidden
 from rdmad.protocol.findings import Clearing, FindingPage, FindingQuery
 
 
-@operation("ListFindings", Http("GET", "/v1/findings"))
+@operation("ListFindings", Http("GET", "/v1/findings"), needs=Standing.STRANGER)
 async def list_findings(service: Service, caller: Caller, query: FindingQuery) -> FindingPage:
     """Lists what is wrong with the node and with its jobs. The worst comes first."""
     if query.scope != "node" and not query.cursor:
         await service.health.refresh(Pace.FROM_TIME_TO_TIME, Pace.WHEN_ASKED)
+        await caller.turn()
     findings, left_out = service.health.findings(unadjusted=query.unadjusted)
-    wanted = [each for each in findings if query.scope in (None, each.scope)]
+    shown = findings if caller.rights.sees_all else without_users(findings)
+    wanted = [each for each in shown if query.scope in (None, each.scope)]
     end = int(query.cursor or 0) + query.limit
     return FindingPage.model_validate(
         {

@@ -1,12 +1,16 @@
 """Operations that show the daemon, its devices and its holders, and the one that injects faults."""
 
+from collections.abc import Iterator
 from functools import partial
 
-from rdmad.api import holder_views, searches, views
-from rdmad.api.operations.table import Caller, Http, operation
+from rdmad.api import holder_views, pages, views
+from rdmad.api.caller import Caller
+from rdmad.api.operations.table import Http, operation
 from rdmad.api.service import Service
+from rdmad.broker.records import BookedDevice, Booking
 from rdmad.monitor.census import Entry
 from rdmad.monitor.rehearsal import made_up_trace
+from rdmad.policy.rights import Standing
 from rdmad.protocol.base import ByName, Empty, NoParameters, Page
 from rdmad.protocol.devices import Device, DeviceQuery, Fault
 from rdmad.protocol.errors import Forbidden, NotFound
@@ -22,25 +26,27 @@ class HolderPage(Page[Holder]):
     pass
 
 
-@operation("GetStatus", Http("GET", "/v1/status"), wrapper="status")
+@operation("GetStatus", Http("GET", "/v1/status"), wrapper="status", needs=Standing.STRANGER)
 async def get_status(service: Service, caller: Caller, _: NoParameters) -> Status:
     """Shows the daemon's totals and budgets."""
-    return service.status()
+    return service.status(caller.rights)
 
 
-@operation("ListDevices", Http("GET", "/v1/devices"))
+@operation("ListDevices", Http("GET", "/v1/devices"), needs=Standing.STRANGER)
 async def list_devices(service: Service, caller: Caller, query: DeviceQuery) -> DevicePage:
     """Lists devices, with their ports."""
-    rows = (
-        booked
-        for booked in service.books.devices.values()
-        if query.device in (None, booked.device.name)
-        and (not query.state or any(port.state == query.state for port in booked.device.ports.values()))
+
+    def keep(booked: BookedDevice) -> bool:
+        states = (port.state for port in booked.device.ports.values())
+        return query.device in (None, booked.device.name) and (not query.state or query.state in states)
+
+    view = partial(views.device, service.broker)
+    return DevicePage.model_validate(
+        await pages.oldest_first(caller, service.books.devices.values(), query, view, keep)
     )
-    return DevicePage.model_validate(views.page(rows, query, partial(views.device, service.broker)))
 
 
-@operation("GetDevice", Http("GET", "/v1/devices/{name}"), wrapper="device")
+@operation("GetDevice", Http("GET", "/v1/devices/{name}"), wrapper="device", needs=Standing.STRANGER)
 async def get_device(service: Service, caller: Caller, which: ByName) -> Device:
     """Shows one device, found by its name or its id."""
     devices = service.broker.devices
@@ -50,42 +56,46 @@ async def get_device(service: Service, caller: Caller, which: ByName) -> Device:
     return views.device(service.broker, service.books.devices[device.id])
 
 
-@operation("ListHolders", Http("GET", "/v1/holders"))
+@operation("ListHolders", Http("GET", "/v1/holders"), needs=Standing.USER)
 async def list_holders(service: Service, caller: Caller, query: HolderQuery) -> HolderPage:
     """Lists those who hold something, with or without rdmad, or the last ones that exited."""
-    await service.monitor.census.refresh()
-    entries = service.monitor.census.departed if query.state == "exited" else service.monitor.census.entries()
-    if query.holder or query.transport or query.device:
-        entries = [entry for entry in entries if _matches(entry, query)]
-    found = searches.page(entries, query, holder_views.holder, texts=holder_views.texts, rank=holder_views.rank)
+    census = service.monitor.census
+    await census.refresh()
+    await caller.turn()
+    found = await pages.searched(
+        caller,
+        census.departed.values() if query.state == "exited" else census.entries(),
+        query,
+        holder_views.holder,
+        lambda entry: caller.rights.may_see(entry.uid) and _matches(entry, query),
+        texts=holder_views.texts,
+        rank=holder_views.rank,
+    )
     return HolderPage.model_validate(found)
 
 
 def _matches(entry: Entry, query: HolderQuery) -> bool:
-    bookings = entry.managed.bookings if entry.managed else ()
-    run_qps = entry.managed.run.qps.values() if entry.managed and entry.managed.run else ()
+    def listed() -> Iterator[Booking]:
+        return (each for each in (entry.managed.bookings if entry.managed else ()) if each.is_listed)
+
     return (
         query.holder in (None, entry.name)
-        and (
-            not query.transport
-            or any(booking.on_tcp == (query.transport == "tcp") for booking in bookings)
-            or (query.transport == "rdma" and bool(run_qps))
-        )
+        and (not query.transport or any(booking.on_tcp == (query.transport == "tcp") for booking in listed()))
         and (
             not query.device
             or bool(entry.seen and query.device in entry.seen.objects)
-            or any(booking.placement and booking.placement.booked.device.name == query.device for booking in bookings)
-            or any(qp.booked.device.name == query.device for qp in run_qps)
+            or any(booking.placement and booking.placement.booked.device.name == query.device for booking in listed())
         )
     )
 
 
-@operation("GetHolder", Http("GET", "/v1/holders/{name}"), wrapper="holder")
+@operation("GetHolder", Http("GET", "/v1/holders/{name}"), wrapper="holder", needs=Standing.USER)
 async def get_holder(service: Service, caller: Caller, which: ByName) -> Holder:
     """Shows one live holder."""
     await service.monitor.census.refresh()
+    await caller.turn()
     for entry in service.monitor.census.entries():
-        if entry.name == which.name:
+        if entry.name == which.name and caller.rights.may_see(entry.uid):
             return holder_views.holder(entry)
     raise NotFound(f"there is no holder {which.name}")
 

@@ -1,12 +1,14 @@
 """Operations on jobs and refusals."""
 
-from rdmad.api import searches
-from rdmad.api.operations.table import Caller, Http, operation
+from rdmad.api import pages
+from rdmad.api.caller import Caller
+from rdmad.api.operations.table import Http, operation
 from rdmad.api.service import Service
 from rdmad.broker.processes import holder_name
 from rdmad.monitor.history import Kept
+from rdmad.policy.rights import Standing
 from rdmad.protocol.base import Empty, Page
-from rdmad.protocol.errors import Forbidden, NotFound
+from rdmad.protocol.errors import Conflict, Forbidden, NotFound
 from rdmad.protocol.jobs import ByJobId, Job, JobQuery, RefusalQuery, RefusedCall
 from rdmad.protocol.traces import RootReport
 from rdmad.protocol.usage import SearchQuery
@@ -33,40 +35,64 @@ def _job_rank(kept: Kept[Job]) -> tuple[float, ...]:
     return (job.last_seen,) if job.state == "ended" else (job.pinned_bytes, job.qps, kept.serial)
 
 
-@operation("ListJobs", Http("GET", "/v1/jobs"))
+async def _refresh(service: Service, caller: Caller) -> None:
+    monitor = service.monitor
+    await monitor.census.refresh()
+    await caller.turn()
+    await monitor.jobs.update(monitor.census.entries())
+    await caller.turn()
+
+
+def _find(service: Service, caller: Caller, text: str) -> Job | None:
+    """Users share a unit such as cron's. Whoever was refused in it may see the job, but not whose it now is."""
+    rights = caller.rights
+    found = [
+        job if rights.may_see(job.uid) else job.model_copy(update={"name": "", "user": None, "uid": None})
+        for job in service.monitor.jobs.named(text)
+        if rights.may_see(job.uid) or service.monitor.refusals.has_any(job.id, rights.uid)
+    ]
+    if len(found) > 1:
+        raise Conflict(f"{len(found)} jobs fit {text}, such as {found[-1].id} and {found[-2].id}; give one's id")
+    return found[0] if found else None
+
+
+@operation("ListJobs", Http("GET", "/v1/jobs"), needs=Standing.USER)
 async def list_jobs(service: Service, caller: Caller, query: JobSearch) -> JobPage:
     """Lists the live jobs that have used RDMA, or those that have ended. The oldest come first."""
     if not query.cursor:
-        await service.monitor.refresh()
-    found = searches.page(
+        await _refresh(service, caller)
+    found = await pages.searched(
+        caller,
         service.monitor.jobs.in_state(query.state),
         query,
         lambda kept: kept.item,
+        lambda kept: caller.rights.may_see(kept.item.uid),
         texts=lambda kept: (kept.item.id, kept.item.name, kept.item.user),
         rank=_job_rank,
     )
     return JobPage.model_validate(found)
 
 
-@operation("GetJob", Http("GET", "/v1/jobs/{id}"), wrapper="job")
+@operation("GetJob", Http("GET", "/v1/jobs/{id}"), wrapper="job", needs=Standing.USER)
 async def get_job(service: Service, caller: Caller, which: ByJobId) -> Job:
     """Shows one job, live or ended."""
-    await service.monitor.refresh()
-    if not (job := service.monitor.jobs.find(which.id)):
-        raise NotFound(f"no job {which.id} has been seen to use RDMA on this host")
+    await _refresh(service, caller)
+    if not (job := _find(service, caller, which.id)):
+        whose = "" if caller.rights.sees_all else " of yours"
+        raise NotFound(f"no job {which.id}{whose} has been seen to use RDMA on this host")
     return job
 
 
-@operation("ListRefusals", Http("GET", "/v1/refusals"))
+@operation("ListRefusals", Http("GET", "/v1/refusals"), needs=Standing.USER)
 async def list_refusals(service: Service, caller: Caller, query: RefusalSearch) -> RefusalPage:
     """Lists the verbs calls that failed for want of something, in any program. The oldest come first."""
-    job = service.monitor.jobs.find(query.job) if query.job else None
-    rows = service.monitor.refusals.of_job(job.id if job else query.job)
-    recent = (kept for kept in rows if kept.item.time >= query.since)
-    found = searches.page(
-        recent,
+    job = _find(service, caller, query.job) if query.job else None
+    found = await pages.searched(
+        caller,
+        service.monitor.refusals.of_job(job.id if job else query.job),
         query,
         lambda kept: kept.item,
+        lambda kept: kept.item.time >= query.since and caller.rights.may_see(kept.item.uid),
         texts=lambda kept: (kept.item.job, kept.item.command, kept.item.user, kept.item.cause, kept.item.device),
         rank=lambda kept: (kept.item.time,),
     )

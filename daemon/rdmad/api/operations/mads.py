@@ -2,12 +2,14 @@
 
 import asyncio
 
-from rdmad.api import views
-from rdmad.api.operations.table import Caller, Http, operation
+from rdmad.api import pages
+from rdmad.api.caller import Caller
+from rdmad.api.operations.table import Http, operation
 from rdmad.api.service import Service
 from rdmad.broker.mads.exchange import Subscriber
 from rdmad.broker.mads.subscriptions import gid_text, noisiest
 from rdmad.broker.records import Client, Holder
+from rdmad.policy.rights import Standing
 from rdmad.protocol.base import ById, Empty, Page
 from rdmad.protocol.errors import Forbidden, NotFound
 from rdmad.protocol.mads import (
@@ -58,14 +60,15 @@ def _view(subscriber: Subscriber) -> MadQueueState:
     )
 
 
-def _find(service: Service, subscription_id: str) -> Subscriber:
-    if subscription_id not in service.mads.by_id:
+def _find(service: Service, caller: Caller, subscription_id: str) -> Subscriber:
+    subscriber = service.mads.by_id.get(subscription_id)
+    if not subscriber or not caller.rights.may_see(subscriber.holder.uid):
         raise NotFound(f"there is no subscription {subscription_id}")
-    return service.mads.by_id[subscription_id]
+    return subscriber
 
 
 def _own(service: Service, caller: Caller, subscription_id: str) -> Subscriber:
-    subscriber = _find(service, subscription_id)
+    subscriber = _find(service, caller, subscription_id)
     caller.require_owner(subscriber.holder, f"subscription {subscription_id}")
     service.mads.renew(subscriber)
     return subscriber
@@ -124,20 +127,24 @@ async def close_queue(service: Service, caller: Caller, which: ById) -> Empty:
     return Empty()
 
 
-@operation("GetMadQueue", Http("GET", _PATH + "/{id}"), wrapper="subscription")
+@operation("GetMadQueue", Http("GET", _PATH + "/{id}"), wrapper="subscription", needs=Standing.USER)
 async def get_queue(service: Service, caller: Caller, which: ById) -> MadQueueState:
     """Shows one subscription: its depth, its drops and its noisiest sources."""
-    return _view(_find(service, which.id))
+    return _view(_find(service, caller, which.id))
 
 
-@operation("ListMadQueues", Http("GET", _PATH))
+@operation("ListMadQueues", Http("GET", _PATH), needs=Standing.USER)
 async def list_queues(service: Service, caller: Caller, query: MadQuery) -> MadQueuePage:
     """Lists MAD subscriptions."""
-    rows = (
-        each
-        for each in service.mads.by_id.values()
-        if query.device in (None, each.exchange.name)
-        and query.holder in (None, each.holder.name)
-        and query.state in (None, "device_removed" if each.exchange.is_removed else "active")
+
+    def keep(each: Subscriber) -> bool:
+        return (
+            caller.rights.may_see(each.holder.uid)
+            and query.device in (None, each.exchange.name)
+            and query.holder in (None, each.holder.name)
+            and query.state in (None, "device_removed" if each.exchange.is_removed else "active")
+        )
+
+    return MadQueuePage.model_validate(
+        await pages.oldest_first(caller, service.mads.by_id.values(), query, _view, keep)
     )
-    return MadQueuePage.model_validate(views.page(rows, query, _view))

@@ -1,9 +1,11 @@
 """Operations on the pool, on the memory that a holder registers itself, and on who in a process holds what."""
 
 from rdmad.api import views
-from rdmad.api.operations.table import Caller, Http, operation
+from rdmad.api.caller import Caller
+from rdmad.api.operations.table import Http, operation
 from rdmad.api.service import Service
 from rdmad.host.slabs import make_empty_slab
+from rdmad.policy.rights import Standing
 from rdmad.protocol.base import ById, Empty, NoParameters
 from rdmad.protocol.connections import SLAB_BYTES
 from rdmad.protocol.errors import NotFound, Unavailable
@@ -20,22 +22,25 @@ from rdmad.protocol.usage import (
 )
 
 
-@operation("GetPool", Http("GET", "/v1/pool"), wrapper="pool")
+@operation("GetPool", Http("GET", "/v1/pool"), wrapper="pool", needs=Standing.STRANGER)
 async def get_pool(service: Service, caller: Caller, _: NoParameters) -> Pool:
     """Shows the DMA pool, and its use by holder."""
-    return views.pool(service.broker, service.reserve)
+    return views.pool(service.broker, service.reserve, caller.rights)
 
 
 @operation("FetchSlab")
 async def fetch_slab(service: Service, caller: Caller, which: ById) -> SlabDescriptor:
     """Sends a slab's memfd by SCM_RIGHTS. The daemon keeps no copy, so a second fetch gives other memory."""
-    slab = (await caller.process(service)).account.pool.slabs.get(which.id)
+    account = (await caller.process(service)).account
+    slab = account.pool.slabs.get(which.id)
     if not slab:
         raise NotFound(f"the caller has no slab {which.id}")
-    # A holder that fetches again and again must neither drain the reserve nor run up the daemon's memory.
-    was_fetched, slab.fetched = slab.fetched, True
+    # Pages are charged to whoever first touches them, and nobody can take a descriptor back. So memory that the daemon
+    # has faulted in would escape every limit, and only goes to those who are under none.
+    is_trusted = account.owner is None and not account.quotas and not slab.fetched
+    slab.fetched = True
     try:
-        caller.descriptors.append(make_empty_slab() if was_fetched else await service.reserve.take())
+        caller.descriptors.append(await service.reserve.take() if is_trusted else make_empty_slab())
     except OSError as error:
         raise Unavailable(f"the daemon could not make a slab: {error}") from error
     return SlabDescriptor(descriptor=0, size_bytes=SLAB_BYTES)
@@ -68,7 +73,7 @@ async def pin(service: Service, caller: Caller, wanted: Pin) -> Empty:
 async def report_pin_failure(service: Service, caller: Caller, failure: PinFailure) -> Cause:
     """Counts a registration that the device or the kernel refused, and gives the likely cause."""
     holder = await caller.process(service, fresh=True)
-    service.monitor.refusals.note_report(holder.pid or 0, "register", failure.errno)
+    service.monitor.refusals.note_report(holder, "register", failure.errno)
     return Cause(**service.broker.pin_failed(holder, failure)._asdict())
 
 

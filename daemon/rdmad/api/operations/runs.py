@@ -3,11 +3,13 @@
 import asyncio
 import errno
 
-from rdmad.api.operations.table import Caller, operation
+from rdmad.api.caller import Caller
+from rdmad.api.operations.table import operation
 from rdmad.api.service import Service
 from rdmad.broker.records import Run
 from rdmad.monitor import own_reports
 from rdmad.policy import leases
+from rdmad.policy.rights import Standing
 from rdmad.protocol.errors import Conflict
 from rdmad.protocol.runs import PlanRequest, RunChanges, RunFailure, RunLadder, RunLease, RunLine, RunStart
 
@@ -22,7 +24,7 @@ def _live_run(caller: Caller) -> Run:
     return caller.run
 
 
-@operation("RunJoin")
+@operation("RunJoin", needs=Standing.USER)
 async def run_join(service: Service, caller: Caller, start: RunStart) -> RunLease:
     """For `rdmactl run`: starts the caller's books anew, until this socket closes. It sees to its memlock limit."""
     holder = await caller.process(service, fresh=True)
@@ -31,20 +33,20 @@ async def run_join(service: Service, caller: Caller, start: RunStart) -> RunLeas
     return service.broker.runs.lease(caller.run)
 
 
-@operation("RunPlan")
+@operation("RunPlan", needs=Standing.USER)
 async def run_plan(service: Service, caller: Caller, request: PlanRequest) -> RunLadder:
     """For `rdmactl run`: gives the rungs for a QP of this size."""
     return service.broker.runs.plan(request)
 
 
-@operation("RunReport")
+@operation("RunReport", needs=Standing.USER)
 async def run_report(service: Service, caller: Caller, changes: RunChanges) -> RunLease:
     """For `rdmactl run`: enters what the program has made and freed, and leases what it needs of its quotas."""
     holder, runs = await caller.process(service), service.broker.runs
     runs.report(run := _live_run(caller), changes)
     if any(made.errno for made in changes.made):
         for stage, number in (("create_qp", errno.ENOMEM), ("create_qp", errno.EINVAL)):
-            service.monitor.refusals.note_report(holder.pid or 0, stage, number)
+            service.monitor.refusals.note_report(holder, stage, number)
     lease, now = runs.lease(run, changes.need, optional=changes.optional), service.books.clock()
     if lease.refused and not changes.optional and leases.is_shared(holder.account) and now >= run.may_wait_at:
         run.may_wait_at = now + WAIT_AT_MOST_EVERY_SECONDS
@@ -54,7 +56,7 @@ async def run_report(service: Service, caller: Caller, changes: RunChanges) -> R
     return lease
 
 
-@operation("RunFailed")
+@operation("RunFailed", needs=Standing.USER)
 async def run_failed(service: Service, caller: Caller, failure: RunFailure) -> RunLine:
     """For `rdmactl run`: records a call of the caller's that has failed, and gives its cause and its fix."""
     holder = await caller.process(service, fresh=True)

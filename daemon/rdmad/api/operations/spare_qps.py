@@ -1,10 +1,11 @@
 """Operations on spare QPs. `Close` frees one."""
 
-import asyncio
+from functools import partial
 
 from rdmad.api import views
+from rdmad.api.caller import Caller
 from rdmad.api.operations.connections import outcome
-from rdmad.api.operations.table import Caller, operation
+from rdmad.api.operations.table import operation
 from rdmad.api.service import Service
 from rdmad.api.views import GrantFields
 from rdmad.host import cgroups
@@ -22,7 +23,7 @@ async def open_spare_qps(service: Service, caller: Caller, request: Opening) -> 
     route = await service.route_to(request.peer, request.reach) if request.peer else None
     holder = await caller.process(service)
     # The kernel counts a spare against a cgroup's limit, and only its holder could take it away.
-    if await asyncio.to_thread(_is_limited, holder.facts.place.rdma or "/"):
+    if await service.processes.in_thread(holder.uid, partial(_is_limited, holder.facts.place.rdma or "/")):
         return SpareQps(items=[])
     if not (client := caller.client()):
         raise Conflict("spare QPs are only for a client that has attached")

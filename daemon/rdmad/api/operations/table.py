@@ -2,44 +2,20 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args, get_type_hints
 
+from rdmad.api.caller import Caller
 from rdmad.api.service import Service
-from rdmad.broker.records import Client, Holder, Run
-from rdmad.host.process import Credentials
+from rdmad.policy.rights import Standing
 from rdmad.protocol.base import Input, Output
-from rdmad.protocol.errors import Conflict, Forbidden
+from rdmad.protocol.errors import Forbidden
 
-
-@dataclass(slots=True)
-class Caller:
-    peer: Credentials | None  # None over HTTP
-    is_administrator: bool
-    is_gone: Callable[[], bool]
-    # The socket front sends these with the reply, and then closes them.
-    descriptors: list[int] = field(default_factory=list)
-    # The socket front calls this if the reply cannot be delivered.
-    undo: Callable[[], object] | None = None
-    attached: Client | None = None
-    run: Run | None = None  # The socket front ends it with the socket.
-
-    async def process(self, service: Service, *, fresh: bool = False) -> Holder:
-        if not self.peer:
-            raise Forbidden("this is only for holders on the socket")
-        return await service.processes.holder(self.peer, fresh=fresh)
-
-    def client(self) -> Client | None:
-        """The one that this socket has attached as. Nobody would free what it took after its end."""
-        if self.attached and self.attached.has_ended:
-            raise Conflict(f"client {self.attached.id} has ended")
-        return self.attached
-
-    def require_owner(self, holder: Holder, what: str) -> None:
-        """Not even root may act for a process: its blocks may lie under a live QP."""
-        if holder.pid != (self.peer.pid if self.peer else None):
-            raise Forbidden(f"{what} belongs to another holder")
-
+_NOT_A_MEMBER = "only root and the group of the daemon's socket, which is usually rdma, may do this"
+_NOT_FROM_THIS_HOST = (
+    "this names users and their commands, so it needs the token, a connection from the daemon's own host, as through "
+    "ssh -L, or http.public in the config"
+)
 
 Handler = Callable[[Service, Caller, Any], Awaitable[Output | dict[str, object]]]
 HandlerT = TypeVar("HandlerT", bound=Handler)
@@ -64,13 +40,27 @@ class Operation:
     wrapper: str | None
     http: Http | None
     on_socket: bool
+    needs: Standing
+
+    @property
+    def is_read(self) -> bool:
+        return self.http is not None and self.http.method == "GET"
+
+    def require_standing(self, caller: Caller) -> None:
+        if caller.rights.standing < self.needs:
+            raise Forbidden(_NOT_A_MEMBER if caller.peer else _NOT_FROM_THIS_HOST)
 
 
 OPERATIONS: dict[str, Operation] = {}
 
 
 def operation(
-    name: str, http: Http | None = None, *, wrapper: str | None = None, on_socket: bool = True
+    name: str,
+    http: Http | None = None,
+    *,
+    wrapper: str | None = None,
+    on_socket: bool = True,
+    needs: Standing = Standing.MEMBER,
 ) -> Callable[[HandlerT], HandlerT]:
     """The handler's annotations give the models, and its docstring the summary.
 
@@ -81,7 +71,7 @@ def operation(
         *_, parameters, result = get_type_hints(handler, include_extras=True).values()
         result = (get_args(result) or [result])[-1]
         summary = inspect.getdoc(handler) or ""
-        OPERATIONS[name] = Operation(name, summary, handler, parameters, result, wrapper, http, on_socket)
+        OPERATIONS[name] = Operation(name, summary, handler, parameters, result, wrapper, http, on_socket, needs)
         return handler
 
     return declare

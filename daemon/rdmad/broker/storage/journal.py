@@ -73,7 +73,7 @@ class Journal:
         now = books.clock()
         saved, deleted = [], books.dead_rows.copy()
         for booking in books.changed:
-            if booking.is_shown:
+            if booking.is_grant:
                 lease_end = books.deadlines.due(("lease", booking)) if booking.ttl_seconds else None
                 client_id = booking.client.id if booking.client else None
                 saved.append((booking.serial, rows.encode(booking, now, lease_end), client_id))
@@ -82,19 +82,20 @@ class Journal:
         try:
             if not self._database:
                 raise sqlite3.OperationalError(self._why_no_file)
-            self._database.write(saved, deleted, books.port_downs)
+            if saved or deleted or books.port_downs:
+                self._database.write(saved, deleted, books.port_downs)
         except sqlite3.Error as error:
             if not books.storage_failure:
                 log.error("the books cannot be stored, so there are no new grants: %s", error)
             books.storage_failure = str(error)
-            books.changed = {booking: None for booking in books.changed if booking.is_shown or booking.is_stored}
+            books.changed = {booking: None for booking in books.changed if booking.is_grant or booking.is_stored}
             books.set_deadline(("store", None), RETRY_SECONDS)
             return
         if books.storage_failure and (saved or deleted):
             log.info("the books are being stored again")
             books.storage_failure = None
         for booking in books.changed:
-            booking.is_stored = booking.is_shown
+            booking.is_stored = booking.is_grant
         books.changed.clear()
         books.dead_rows.clear()
         books.port_downs.clear()

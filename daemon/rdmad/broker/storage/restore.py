@@ -101,7 +101,7 @@ def restore(
         elif not wants.will_confirm:
             books.move(booking, Change.ACTIVATE)
         elif state is State.OFFERED:
-            booked.gate.in_flight.add(booking)
+            booked.gate.take_slot(holder.account, booking)
             books.set_deadline(("offer", booking), books.config.admission.offer_seconds)
     elif stored_placement:
         if holder.pid is None:

@@ -6,12 +6,11 @@ import logging
 
 from rdmad.broker.broker import Broker
 from rdmad.broker.clients import Clients
-from rdmad.broker.processes import Processes
+from rdmad.broker.processes import Processes, read_facts_as
 from rdmad.broker.records import Holder
 from rdmad.broker.storage.journal import Journal, Stored
 from rdmad.broker.storage.restore import restore
 from rdmad.broker.storage.rows import ROW
-from rdmad.host.process import read_facts
 
 ROWS_BETWEEN_PAUSES = 1000
 
@@ -38,7 +37,7 @@ async def restore_all(broker: Broker, processes: Processes, clients: Clients, st
         if pid is None:
             holders[who] = books.holder(name)
         elif who not in holders:
-            facts = await asyncio.to_thread(read_facts, pid)
+            facts = await asyncio.to_thread(read_facts_as, uid or 0, pid)
             # The start time tells a process from a later one with the same pid.
             holders[who] = processes.adopt(pid, uid or 0, facts) if started and facts.started == started else None
         holder = holders[who] if books.holders.get(name) is holders[who] else None

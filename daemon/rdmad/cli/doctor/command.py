@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 import click
 from rich.text import Text
 
-from rdmad.cli.common import COULD_NOT_CHECK, cell, json_option, print_json, show
+from rdmad.cli.common import COULD_NOT_CHECK, ONLY_OWN, cell, json_option, print_json, show
 from rdmad.client.grants.daemon_socket import NoDaemon
 from rdmad.monitor.checks.refusals import with_few_refusals
 from rdmad.policy.config import Config
@@ -42,6 +42,7 @@ async def _examine_host(config: Config, sysfs: Path | None, interval_seconds: fl
     if tracing == "off" and not (sysfs or (status and status.simulated)):
         why = (status.tracing_detail or "the daemon has none") if status else "the daemon is not running"
         lines.append(f"A program that has died may not show here, as tracing is off: {why}.")
+    lines += [ONLY_OWN] * bool(status and status.shown != "all")
     more: dict[str, object] = {"tracing": tracing, "left_out": [each.model_dump() for each in left_out]}
     scope = f"devices {len(node.devices)}"
     return _Outcome(

@@ -11,7 +11,7 @@ from rdmad.host import sysfs
 from rdmad.monitor import port_file
 from rdmad.monitor.checks.node import LIVE, Node, Roots
 from rdmad.policy.config import Config
-from rdmad.policy.findings import RECENT_SECONDS
+from rdmad.policy.findings import RECENT_SECONDS, is_recent
 from rdmad.protocol.devices import Device
 from rdmad.protocol.jobs import RefusedCall
 from rdmad.protocol.usage import Holder, Status
@@ -29,7 +29,8 @@ async def from_daemon(config: Config, *, with_jobs: bool) -> Node:
     if with_jobs:
         pages = [await list_all("ListHolders", state=state) for state in ("live", "exited")]
         node.holders = [Holder.model_validate(each) for page in pages for each in page["items"]]
-        node.refusals = await refusals(since=time.time() - RECENT_SECONDS)
+        since = await refusals(since=node.now - RECENT_SECONDS)
+        node.refusals = [each for each in since if is_recent(each.time, time.time())]
     return node
 
 

@@ -32,6 +32,7 @@ class Examination:
     node: Node
     outcome: Outcome
     source: str
+    absence: NoDaemon | TimeoutError | None = None  # Why the daemon was not the source.
 
 
 async def _daemons_share(made_here: Iterable[Check], **query: Any) -> Outcome:
@@ -112,4 +113,4 @@ async def quickly(
     node = await evidence.from_sysfs(config, captured, _threads, QUICK_DEVICES_SECONDS)
     outcomes = await _make([check for check in CHECKS if check.pace is not Pace.WHEN_ASKED], node, QUICK_CHECKS_SECONDS)
     outcomes += [Outcome(node.past.failures, []), *(_absence(absence) if absence else ())]
-    return Examination(node, every.joined(outcomes), "the host alone")
+    return Examination(node, every.joined(outcomes), "the host alone", absence)

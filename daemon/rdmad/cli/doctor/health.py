@@ -1,6 +1,7 @@
 """`rdmactl health`: one line and an exit status, for a scheduler."""
 
 import asyncio
+import errno
 import multiprocessing
 import os
 import signal
@@ -13,7 +14,7 @@ from pathlib import Path
 import click
 
 from rdmad.cli.common import call
-from rdmad.client.grants.daemon_socket import NoDaemon
+from rdmad.client.grants.daemon_socket import NoAnswer, NoDaemon
 from rdmad.policy.findings import Finding, adjusted
 from rdmad.protocol.errors import Error
 from rdmad.protocol.findings import FindingPage
@@ -39,6 +40,13 @@ def _verdict(findings: list[Finding]) -> tuple[int, str]:
     return FIT, f"ok, with warnings: {', '.join(warnings)}" if warnings else "ok"
 
 
+def _why_kept_out(absence: NoDaemon | TimeoutError | None) -> NoDaemon | None:
+    """A daemon that is there and turns us away may know of a failure. One that hangs has a finding of its own."""
+    if isinstance(absence, NoDaemon) and not isinstance(absence, NoAnswer) and absence.errno in (None, errno.EAGAIN):
+        return absence
+    return None
+
+
 async def _judge(config_path: Path | None, sysfs: Path | None, clear: str | None) -> tuple[int, str]:
     if clear is not None:
         await call("ClearFindings", subject=None if clear == "all" else clear)
@@ -55,7 +63,12 @@ async def _judge(config_path: Path | None, sysfs: Path | None, clear: str | None
 
     config = load_config(config_path)
     examination = await quickly(config, sysfs, absence=absence, daemon_seconds=DAEMON_SECONDS)
-    return _verdict(adjusted(examination.outcome.findings, config.doctor.ignore, config.doctor.severity))
+    status, line = _verdict(adjusted(examination.outcome.findings, config.doctor.ignore, config.doctor.severity))
+    return (
+        (UNKNOWN, f"cannot tell: {why}")
+        if status == FIT and (why := _why_kept_out(examination.absence))
+        else (status, line)
+    )
 
 
 def _look(judge: Judge, parent: Connection) -> None:

@@ -1,6 +1,7 @@
 """One socket to the daemon, which carries one call at a time."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import socket
@@ -11,6 +12,7 @@ from pydantic_core import from_json, to_json
 
 from rdmad.protocol.errors import PROBLEMS, Error, Invalid, Problem, ProblemDetails
 from rdmad.runtime import forks
+from rdmad.runtime.locations import SIDE_SOCKETS
 from rdmad.runtime.varlink import INTERFACE, VarlinkSocket
 
 MAX_REPLY_BYTES = 64 << 20
@@ -33,7 +35,7 @@ class NoAnswer(NoDaemon):
         super().__init__(f"rdmad gave no answer within {ANSWER_SECONDS} s")
 
 
-def _connect(path: str) -> socket.socket:
+def _connect_to(path: str) -> socket.socket:
     sock = forks.new_socket(socket.AF_UNIX)
     try:
         sock.connect(path)
@@ -41,6 +43,16 @@ def _connect(path: str) -> socket.socket:
         sock.close()
         raise
     return sock
+
+
+def _connect(path: str) -> socket.socket:
+    try:
+        return _connect_to(path)
+    except BlockingIOError:
+        for suffix in SIDE_SOCKETS:
+            with contextlib.suppress(OSError):
+                return _connect_to(path + suffix)
+        raise
 
 
 def _problem(name: str, parameters: dict[str, Any]) -> Error:
@@ -79,6 +91,8 @@ class DaemonSocket(forks.OfOneProcess):
         message = to_json({"method": name, "parameters": parameters, **flags})
         try:
             await self._socket.send(message)
+        except BrokenPipeError:
+            pass  # It may have said why before it hung up.
         except OSError as error:
             raise NoDaemon(f"rdmad took no call: {error}") from error
 

@@ -17,7 +17,7 @@ from rdmad.client.waiting import finished, spawn
 from rdmad.policy.ladder import classify
 from rdmad.protocol.base import errno_name
 from rdmad.protocol.connections import Attempt, Grant, Request
-from rdmad.protocol.errors import Conflict, NotFound, Problem, Refused
+from rdmad.protocol.errors import Conflict, Forbidden, NotFound, Problem, Refused
 from rdmad.protocol.reasons import Reason, Refusal
 
 # More than the longest ladder on each of many devices. It guards only against a daemon gone wrong.
@@ -181,7 +181,7 @@ class GrantKeeper:
             self._settle(classify(errno.EMFILE, "connect") if out_of_files else Refusal(Reason.NO_DAEMON, str(error)))
         except Problem as problem:
             await self._discard()
-            why = Refusal(Reason.BUSY, f"rdmad said: {problem}")
+            why = Refusal(Reason.NO_DAEMON if isinstance(problem, Forbidden) else Reason.BUSY, f"rdmad said: {problem}")
             await self._leave_rdma(why, keep_blocks=None)  # Else the offer holds its setup slot until it lapses.
             self._settle(why)
         finally:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rdmad.monitor.checks.node import Check, Node
-from rdmad.policy.findings import RECENT_SECONDS, Finding
+from rdmad.policy.findings import Finding, is_recent
 from rdmad.protocol.text import age_text
 from rdmad.protocol.usage import Fallback, Status
 
@@ -14,7 +14,7 @@ def blind_spots(status: Status) -> Iterator[Finding]:
         fix = "Run it in the host's: hostPID: true in Kubernetes, or --pid=host for Docker."
         yield Finding("pid_namespace", "warning", "rdmad", text, fix)
     if status.history_error:
-        fix = "Make room on that disk, or name another folder with --history-dir. If it stays, restart rdmad."
+        fix = "Make room on that disk, or name another folder with --history-dir."
         yield Finding("history_failing", "warning", "rdmad", f"Jobs and refusals: {status.history_error}.", fix)
     for quota in status.quotas:
         for warning in quota.warnings:
@@ -24,7 +24,7 @@ def blind_spots(status: Status) -> Iterator[Finding]:
         if quota.error:
             text, fix = (
                 f"rdmad cannot write rdma.max: {quota.error}",
-                "Install the cgroup-limits drop-in for rdmad.service.",
+                "rdmad-root writes it: see systemctl status rdmad-root.",
             )
             yield Finding("cgroup_not_applied", "failure", quota.subject, text, fix, "job")
 
@@ -32,7 +32,7 @@ def blind_spots(status: Status) -> Iterator[Finding]:
 def _fallbacks(status: Status, now: float) -> Iterator[Finding]:
     latest: dict[str, Fallback] = {}
     for fallback in status.recent_fallbacks:
-        if fallback.time > now - RECENT_SECONDS:
+        if is_recent(fallback.time, now):
             latest.setdefault(fallback.reason, fallback)
     for reason, fallback in latest.items():
         text = f"{fallback.holder} went to TCP {age_text(now - fallback.time)} ago. {fallback.meaning}"
