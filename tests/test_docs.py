@@ -170,7 +170,7 @@ def test_every_config_key_is_documented():
 
 async def test_every_route_is_documented():
     service = Service(Config(), simulate=True)
-    app = http_front.full_app(service, Metrics(service), Guard(None, on_loopback=True, simulated=True))
+    app = http_front.full_app(service, Metrics(service), Guard(None, on_loopback=True, simulated=True, members=None))
     routes = [f"{route.method} {route.resource.canonical}" for route in app.router.routes() if route.method != "HEAD"]
     assert not missing_from("api.md", [route for route in routes if not route.startswith("GET /page/")])
 

@@ -5,13 +5,11 @@ import pytest
 from rdmad.api.explain import explain
 from rdmad.host.cgroups import Place
 from rdmad.host.process import Facts
-from rdmad.monitor.cgroup_limits import CgroupLimits
 from rdmad.protocol.connections import Request
 from rdmad.protocol.errors import Refused
 from rdmad.protocol.usage import Pin
 from tests.support.bench import Bench
 from tests.support.daemon import device
-from tests.support.sysfs import write_tree
 
 
 def process(bench, pid, *cgroups, **facts):
@@ -38,6 +36,7 @@ def test_each_job_has_a_quota_of_its_own_which_its_processes_share_and_which_goe
     ("keys", "words"),
     [
         ('each = "job"\ncgroup = "/a.slice"\nhca_object = 1', "crash the kernel"),
+        ('cgroup = "/a.slice/b.service"\nhca_handle = 1', "only for a slice"),
         ('each = "job"\nholder = "web"\nbytes = 1', "only for processes"),
         ('holder = "web"\nmemlock = 1', "only for processes"),
         ('each = "job"\nuser = 1\ncgroup = "/a"\nbytes = 1', "at most one of"),
@@ -71,25 +70,6 @@ def test_a_cgroups_quota_is_shared_by_all_below_it_and_follows_a_move():
     assert bench.show(bench.open(process(bench, 4, "/gpu.slice2"))).reason is None
     process(bench, 1, "/other.slice")
     assert bench.show(bench.open(3)).reason is None
-
-
-async def test_kernel_limits_are_written_again_when_they_are_lost_and_only_where_named(tmp_path):
-    bench = Bench('[[quota]]\ncgroup = "/a.slice"\nhca_object = 10\n' + device("rxe0"))
-    bench.simulator.devices["rxe0"].kernel_index = 1
-    unlimited = "rxe0 hca_handle=max hca_object=max "
-    limits = CgroupLimits(bench.broker, tmp_path)
-    await limits.apply()
-    assert not list(tmp_path.iterdir())
-    for _ in range(2):
-        write_tree(tmp_path, {"a.slice/rdma.max": unlimited, "b.slice/rdma.max": unlimited})
-        await limits.apply()
-        assert [(tmp_path / name / "rdma.max").read_text() for name in ("a.slice", "b.slice")] == [
-            "rxe0 hca_object=10",
-            unlimited + "\n",
-        ]
-    bench.books.config = bench.config.model_copy(update={"quota": []})
-    await limits.apply()
-    assert (tmp_path / "a.slice/rdma.max").read_text() == "rxe0 hca_object=max"
 
 
 def test_explain_shows_the_ladder_that_open_then_gets_and_takes_nothing():

@@ -48,10 +48,10 @@ def test_a_refusal_reaches_every_front_and_outlives_a_kill(start_daemon, tmp_pat
 def test_quotas_that_may_not_do_what_was_meant_are_shown(start_daemon):
     daemon = start_daemon(
         '[[quota]]\ncgroup = "/slurm/job_*"\nbytes = "1GiB"\n'
-        '[[quota]]\ncgroup = "/absent.service"\nhca_object = 20\n'
+        '[[quota]]\ncgroup = "/absent.slice"\nhca_object = 20\n'
         '[[quota]]\neach = "job"\nmemlock = "64 gib"\n'
     )
-    words = ["no cgroup /slurm/job_*", "not a pattern", "/absent.service is not a slice"]
+    words = ["no cgroup /slurm/job_*", "not a pattern", "no cgroup /absent.slice"]
     assert all(word in daemon.log for word in words)
     words.append("rdmad-root is not running")
     status, doctor = daemon.ctl("status").stdout, daemon.ctl("doctor").stdout

@@ -104,11 +104,11 @@ async def test_a_slow_pin_holds_up_neither_a_setup_nor_a_small_transfer(start_da
     start_daemon(device())
     register, is_pinning, may_end = Context.register, threading.Event(), threading.Event()
 
-    def slow_when_large(context, memory, access):
+    def slow_when_large(context, memory, *rest):
         if len(memory) == 8 * LARGE_BYTES:
             is_pinning.set()
             assert may_end.wait(20), "it is holding everything up"
-        return register(context, memory, access)
+        return register(context, memory, *rest)
 
     monkeypatch.setattr(Context, "register", slow_when_large)
     buffer = bytearray(8 * LARGE_BYTES)

@@ -7,11 +7,13 @@ import json
 import re
 import socket
 import tomllib
+from pathlib import Path
 
 from rdmad.api.service import Service
 from rdmad.policy.config import Config
 from rdmad.server.lobby import Lobby
-from rdmad.server.varlink_front import _Conversation
+from rdmad.server.members import Members
+from rdmad.server.varlink_front import Conversation
 from tests.support.bench import Bench
 
 # A call may rightly wait: for a setup slot, a MAD or an event.
@@ -44,7 +46,7 @@ async def varlink(data):
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
     before = asyncio.all_tasks()
-    serving = asyncio.create_task(_Conversation(service, theirs).serve(Lobby(1, 1)))
+    serving = asyncio.create_task(Conversation(service, theirs, Members(Path("/"))).serve(Lobby(1, 1)))
     try:
         with ours, contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WAIT_SECONDS):

@@ -84,7 +84,7 @@ def test_doctor_names_a_port_that_is_down(daemon, device, renewed_device):
 
 @pytest.fixture
 def cgroup(in_guest):
-    folder = Path("/sys/fs/cgroup/limited.slice/job")
+    folder = Path("/sys/fs/cgroup/limited.slice/limited-job.slice")
     folder.mkdir(parents=True)
     yield folder
     folder.rmdir()
@@ -95,7 +95,7 @@ def test_a_cgroup_quota_binds_an_unmodified_program_and_returns_with_the_device(
     def is_limited():
         return f"{device} hca_handle=max hca_object=1" in (cgroup / "rdma.max").read_text()
 
-    with Daemon('[[quota]]\ncgroup = "/limited.slice/job"\nhca_object = 1', simulate=False):
+    with Daemon('[[quota]]\ncgroup = "/limited.slice/limited-job.slice"\nhca_object = 1', simulate=False):
         assert is_limited()
         assert "hca_object=max" in (cgroup.parent / "rdma.max").read_text()
         done = subprocess.run(

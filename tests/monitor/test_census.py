@@ -37,6 +37,6 @@ async def test_a_holder_is_listed_once_and_remembered_with_its_peaks():
     assert await survey() == [("kernel:nvme_rdma", False, 8)]
     gone = [
         (each.state, each.command, each.peak.qps, each.peak.connections)
-        for each in map(holder_views.holder, census.departed)
+        for each in map(holder_views.holder, census.departed.values())
     ]
     assert gone == [("exited", "cat", 1, 1), ("exited", "cat", 90, 0)]

@@ -13,6 +13,7 @@ from rdmad.host.history_file import HistoryFile
 from rdmad.monitor import history, jobs, refusals
 from rdmad.monitor.checks import refusals as refusals_check
 from rdmad.monitor.monitor import Monitor
+from rdmad.policy.steady_clock import SteadyClock
 from rdmad.protocol.traces import Trace
 from tests.support.bench import Bench
 from tests.support.pairs import until
@@ -49,14 +50,57 @@ def kept(monitor):
     return [(each.item.pid, each.item.count) for each in monitor.refusals.of_job(None)]
 
 
-async def test_repeats_are_one_record_and_old_ones_go(tmp_path):
+async def test_repeats_are_one_record_and_old_ones_go(tmp_path, monkeypatch):
     async with monitoring(tmp_path) as monitor:
         for trace in (refusal(1), refusal(1, count=99), refusal(2), refusal(3, job=2, age_seconds=31 * 86_400)):
             monitor.add(trace)
         assert kept(monitor) == [(1, 100), (2, 1), (3, 1)]
+    monkeypatch.setattr("rdmad.monitor.monitor.EXPIRE_EVERY_SECONDS", 0.001)
     async with monitoring(tmp_path) as monitor:
-        assert kept(monitor) == [(1, 100), (2, 1)]
-        assert (monitor.jobs.find("1").refusals, monitor.jobs.find("slurm:2")) == (101, None)
+        await until(lambda: kept(monitor) == [(1, 100), (2, 1)])
+        assert (monitor.jobs.named("1")[0].refusals, monitor.jobs.named("slurm:2")) == (101, [])
+
+
+async def test_a_start_with_the_clock_a_month_fast_erases_nothing(tmp_path, monkeypatch):
+    async with monitoring(tmp_path) as monitor:
+        monitor.add(refusal(1))
+    with monkeypatch.context() as fast:
+        fast.setattr(time, "time", lambda real=time.time: real() + 31 * 86_400)
+        async with monitoring(tmp_path):
+            pass
+    async with monitoring(tmp_path) as monitor:
+        assert (kept(monitor), monitor.jobs.count()) == ([(1, 1)], 1)
+
+
+def test_a_clock_that_jumps_ahead_is_believed_only_once_it_has_stayed():
+    clock = SteadyClock(3)
+    assert [clock.look(wall, at) for at, wall in enumerate([100, 101, 102, 903, 904, 905])] == [
+        None,
+        None,
+        102,
+        103,
+        104,
+        905,
+    ]
+
+
+async def test_a_history_that_cannot_be_opened_at_first_is_tried_again_and_joined(tmp_path, monkeypatch):
+    monkeypatch.setattr("rdmad.monitor.monitor.RETRY_SECONDS", 0.01, raising=False)
+    folder, away = tmp_path / "history", tmp_path / "away"
+    async with monitoring(folder) as monitor:
+        monitor.add(refusal(1))
+    folder.rename(away)
+    folder.touch()
+    async with monitoring(folder) as monitor:
+        monitor.add(refusal(2))
+        assert monitor.history.error
+        # In one step, or a try in between would make a new folder.
+        (tmp_path / "link").symlink_to(away)
+        (tmp_path / "link").replace(folder)
+        await until(lambda: not monitor.history.error, 20)
+        assert kept(monitor) == [(1, 1), (2, 1)]
+    async with monitoring(folder) as monitor:
+        assert (kept(monitor), [job.refusals for job in monitor.jobs.named("slurm:1")]) == ([(1, 1), (2, 1)], [2])
 
 
 async def test_neither_a_user_nor_a_job_pushes_out_anothers(tmp_path, monkeypatch):
@@ -70,7 +114,7 @@ async def test_neither_a_user_nor_a_job_pushes_out_anothers(tmp_path, monkeypatc
             monitor.add(refusal(pid, job=1000 + pid, uid=7))
     async with monitoring(tmp_path) as monitor:
         assert (len(kept(monitor)), kept(monitor)[0], monitor.jobs.count()) == (50, (1, 1), 50)
-        assert monitor.jobs.find("slurm:1") and monitor.jobs.find("slurm:1499")
+        assert monitor.jobs.named("slurm:1") and monitor.jobs.named("slurm:1499")
     with contextlib.closing(sqlite3.connect(tmp_path / "history.sqlite3")) as db:
         assert db.execute("SELECT count(*) FROM records").fetchone() == (100,)
 
@@ -87,8 +131,8 @@ async def test_a_holders_report_marks_a_refusal_as_handled_whichever_comes_first
     async with monitoring(None) as monitor:
         monitor.add(refusal(1))
         for pid in (1, 2):
-            monitor.refusals.note_report(pid, "register", 12)
-        monitor.refusals.note_report(3, "create_qp", 12)
+            monitor.refusals.note_report(Bench().holder(pid), "register", 12)
+        monitor.refusals.note_report(Bench().holder(3), "create_qp", 12)
         monitor.add(refusal(2))
         monitor.add(refusal(3))
         assert [each.item.handled for each in monitor.refusals.of_job(None)] == [True, True, False]
@@ -234,5 +278,5 @@ async def test_processes_that_were_only_counted_give_no_finding_if_the_named_one
         monitor.add(refusal(1))
         monitor.add(Trace(time=time.time(), uid=0, call="ibv_reg_mr", errno="ENOMEM", count=64))
         assert subjects() == {"slurm:1", "uid:0"}
-        monitor.refusals.note_report(1, "register", errno.ENOMEM)
+        monitor.refusals.note_report(Bench().holder(1), "register", errno.ENOMEM)
         assert subjects() == set()

@@ -10,8 +10,8 @@ from rdmad.api.service import Service
 from rdmad.host.pauses import PauseCounters
 from rdmad.monitor.readings import Readings
 from rdmad.policy.config import Config
-from rdmad.server.metrics import Metrics
 from tests.support.health import brief, judge, node_of
+from tests.support.scrapes import scrape
 from tests.support.sysfs import write_device
 
 
@@ -67,7 +67,7 @@ async def test_many_short_pauses_are_no_storm_and_are_exported(tmp_path, statist
     assert judge(node) == []
     service = Service(Config(), simulate=True)
     service.health.readings.pauses = node.pauses
-    text = (await Metrics(service).render()).decode()
+    text = await scrape(service)
     assert 'rdmad_pause_frames_total{device="a",direction="rx",port="1",priority="3"} 900000.0' in text
     assert 'rdmad_pause_seconds_total{device="a",direction="rx",port="1",priority="3"} 1.5' in text
 

@@ -45,14 +45,16 @@ def test_its_history(start_daemon, released):
     asked = {"send_wr": 40_000, "recv_wr": 1, "send_sge": 1, "recv_sge": 1, "inline": 0}
     failure = {"call": "ibv_create_qp", "device": "sim0", "errno": 22, "count": 3, "size_bytes": 0, "address": 0}
     line.call("RunFailed", **failure, asked=asked, met_quota=False, elastic=False)
-    (refusal,), (job,) = (daemon.get(f"/v1/{name}")["items"] for name in ("refusals", "jobs"))
+    daemon.fault("sim0", "refuse", cgroup="/slurm/job_7")
+    refusals, job = daemon.get("/v1/refusals")["items"], daemon.get("/v1/jobs/slurm:7")
     daemon.code = None
     for _ in range(2):
         daemon.process.terminate()
         daemon.process.wait()
         daemon.start()
-        assert refusal.items() <= eventually(lambda: daemon.get("/v1/refusals")["items"])[0].items()
-        assert daemon.get(f"/v1/jobs/{job['id']}")["refusals"] == job["refusals"] == 3
+        found = daemon.get("/v1/refusals")["items"]
+        assert [was.items() <= now.items() for was, now in zip(refusals, found, strict=True)] == [True, True]
+        assert daemon.get("/v1/jobs/slurm:7")["refusals"] == job["refusals"] == 1
 
 
 def test_its_record_of_the_ports(start_daemon, released, tmp_path):

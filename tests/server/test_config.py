@@ -4,6 +4,7 @@ import pytest
 
 from rdmad.policy.config import Size
 from rdmad.server.config_file import ConfigError, load
+from tests.support import forked
 from tests.support.daemon import BIN
 
 CLEAN = '[pool]\nreserve = "64MiB"\n[sizing]\nsend_wr = 32\n'
@@ -54,3 +55,17 @@ def test_a_bad_config_exits_2(tmp_path):
         [BIN / "rdmad", "--config", tmp_path / "bad.toml", "--check-config"], capture_output=True, text=True
     )
     assert (done.returncode, "pool.reserv" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('socket.group = "no-such-group"', "socket.group: there is no group"),
+        ('doctor.ignore = ["port_dwon:mlx5_0/1"]', "doctor.ignore: no finding has the id port_dwon"),
+        ("monitor_only = true\n[[quota]]\nuser = 0\nconnections = 1", "monitor_only turns every quota off"),
+    ],
+)
+def test_a_check_fails_on_what_would_have_no_effect(tmp_path, text, words):
+    (path := tmp_path / "rdmad.toml").write_text(text)
+    done = forked.run("rdmad", "--config", path, "--check-config")
+    assert (done.returncode, words in done.stderr) == (2, True)

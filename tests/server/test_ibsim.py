@@ -49,7 +49,7 @@ def test_a_switch_describes_itself_and_an_absent_lid_times_out(start_daemon, tmp
             with monkeypatch.context() as only_the_daemon:
                 only_the_daemon.setenv("LD_PRELOAD", str(PRELOAD))
                 only_the_daemon.setenv("SIM_HOST", "node")
-                daemon = start_daemon(simulate=False)
+                daemon = start_daemon(simulate=False, prefix=["env"])  # Only an exec loads the library.
             found = {
                 json.loads(daemon.ctl("mad", "query", lid, "--device", "ibsim0", "--json").stdout)["description"]
                 for lid in (1, 2, 3)

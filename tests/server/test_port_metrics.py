@@ -86,12 +86,12 @@ def test_an_excluded_device_is_never_read(tmp_path):
 import asyncio, pathlib, sys
 from rdmad.api.service import Service
 from rdmad.policy.config import Config
-from rdmad.server.metrics import Metrics
+from tests.support.scrapes import scrape
 sys.addaudithook(lambda event, given: event in ("open", "os.listdir") and print(given[0]))
 async def main():
     service = Service(Config(devices={"exclude": ["vf_*"]}), simulate=False, captured_sysfs=pathlib.Path(sys.argv[1]))
     await service.run_until(service.ready)
-    print((await Metrics(service).render()).decode())
+    print(await scrape(service))
 asyncio.run(main())
 """
     touched = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True)

@@ -130,6 +130,6 @@ async def test_a_failure_that_the_kernel_and_the_program_both_tell_of_counts_onc
     trace = Trace(time=1e12, pid=5, uid=5, vouched_cgroups=["/slurm/job_1"], call="ibv_create_qp", errno="ENOMEM")
     for source in order.split():
         monitor.add(trace) if source == "kernel" else monitor.add_own(trace, None, could_be_elastic=True)
-    monitor.refusals.note_report(5, "create_qp", 12)
+    monitor.refusals.note_report(Bench().holder(5), "create_qp", 12)
     (kept,), count = monitor.refusals.of_job(None), order.count("own")
-    assert (kept.item.count, kept.item.handled, monitor.jobs.find("1").refusals) == (count, False, count)
+    assert (kept.item.count, kept.item.handled, monitor.jobs.named("1")[0].refusals) == (count, False, count)

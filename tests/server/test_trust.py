@@ -57,7 +57,7 @@ def test_the_metrics_address_takes_any_name_from_a_scraper_but_not_from_a_browse
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it needs root, to act as another user")
 @pytest.mark.parametrize("in_group", [True, False])
-def test_the_socket_is_for_its_group_and_a_user_touches_only_their_own(start_daemon, in_group):
+def test_grants_are_for_the_sockets_group_and_a_user_touches_only_their_own(start_daemon, in_group):
     daemon = start_daemon(f'socket.group = "{grp.getgrgid(NOBODY if in_group else 0).gr_name}"')
     daemon.folder.chmod(0o755)
     roots = daemon.varlink().call("Open", will_confirm=True)
@@ -72,14 +72,14 @@ def test_the_socket_is_for_its_group_and_a_user_touches_only_their_own(start_dae
             replies += [line.ask("FetchSlab", id=roots["extents"][0]["slab"]), line.ask("OpenMadQueue", mgmt_class=9)]
             replies += [line.ask("InjectFault", name="sim0", kind="remove"), line.ask("Open")]
             os.write(writing, " ".join(each.get("error", "ok").rpartition(".")[2] for each in replies).encode())
-        except PermissionError:
-            os.write(writing, b"denied")
         finally:
             os._exit(0)
     os.close(writing)
     os.waitpid(child, 0)
     with os.fdopen(reading) as answers:
-        assert answers.read() == ("Forbidden Forbidden NotFound Forbidden Forbidden ok" if in_group else "denied")
+        assert answers.read() == (
+            "Forbidden Forbidden NotFound Forbidden Forbidden ok" if in_group else " ".join(["Forbidden"] * 6)
+        )
     assert daemon.show(roots) == roots
 
 

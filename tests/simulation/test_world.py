@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 
 from rdmad.policy.budget import Budget
@@ -5,13 +7,36 @@ from rdmad.policy.credits import Credits
 from rdmad.policy.mad_queue import MadQueue
 from rdmad.policy.pool import Slab
 from rdmad.policy.quotas import Quota
+from rdmad.policy.shares import Shares
+from tests.simulation import hog
 from tests.simulation.world import simulate
 
 
 def test_the_world_holds_and_converges():
     done = simulate(1, 40_000)
-    wanted = ("_inject", "_reload", "_restart", "_live_a_connection", "refused", "spares taken", "elastic")
+    wanted = (
+        "_inject",
+        "_reload",
+        "_restart",
+        "_live_a_connection",
+        "refused",
+        "spares taken",
+        "elastic",
+        "hog turned down",
+    )
     assert not [each for each in wanted if not done[each]]
+
+
+def test_beside_a_user_who_takes_all_that_they_can_the_next_and_root_get_theirs():
+    turned_down = sum(map(hog.simulate, range(16)), Counter())
+    assert turned_down.keys() == {"holder", "offer", "grant", "spares", "pin", "report", "listener"}
+
+
+def test_without_shares_the_hog_shuts_the_next_user_out(monkeypatch):
+    real = Shares.most_for
+    monkeypatch.setattr(Shares, "most_for", lambda shares, owner, limit: real(shares, None, limit))
+    with pytest.raises(AssertionError, match="the next user got no"):
+        hog.simulate(0)
 
 
 def forgetful_take(slab, count):

@@ -1,7 +1,7 @@
 """A seeded world around the real broker, books, database and policy, on a fake clock.
 
 It has jobs with quotas, spare QPs and programs under `rdmactl run`. Now and then a step is the whole life of a
-connection between two cores, from `peers`.
+connection between two cores, from `peers`, or a user who takes all that they can, from `hog`.
 
 python -m tests.simulation.world STEPS [FIRST_SEED]
 """
@@ -23,7 +23,7 @@ from rdmad.protocol.connections import Confirmation, RefusalReport, Request
 from rdmad.protocol.errors import Conflict, Refused
 from rdmad.protocol.runs import Amount, AskedCaps, MadeQp, PlanRequest, RunChanges
 from rdmad.protocol.usage import Pin
-from tests.simulation import peers
+from tests.simulation import hog, peers
 from tests.simulation.host import JOBS, Host
 from tests.support.bench import Bench
 from tests.support.daemon import device
@@ -92,7 +92,8 @@ class World:
             self._open: 2600, self._settle_offer: 1500, self._refuse: 600, self._retry: 1000, self._close: 1300,
             self._exit: 200, self._pin: 200, self._wait: 400, self._use_credits: 1000, self._move_mads: 1000,
             self._open_spares: 200, self._use_spare: 300, self._end_client: 50, self._run_unmodified: 500,
-            self._live_a_connection: 3, self._inject: 10, self._reload: 2, self._restart: 0.3,
+            self._live_a_connection: 3, self._share_with_a_hog: 1,
+            self._inject: 10, self._reload: 2, self._restart: 0.3,
         }  # fmt: skip
         self._actions, self._weights = list(weights), list(weights.values())
 
@@ -198,6 +199,9 @@ class World:
 
     def _live_a_connection(self):
         peers.simulate(self.rng.randrange(1 << 30))
+
+    def _share_with_a_hog(self):
+        self.done["hog turned down"] += hog.simulate(self.rng.randrange(1 << 30)).total()
 
     def _settle_offer(self):
         # The rest are left to lapse.

@@ -49,9 +49,11 @@ class Response(NamedTuple):
 
 class Varlink:
     def __init__(self, path):
-        self.socket = socket.socket(socket.AF_UNIX)
+        """Or a socket that is connected already."""
+        self.socket = path if isinstance(path, socket.socket) else socket.socket(socket.AF_UNIX)
         self.socket.settimeout(PATIENCE_SECONDS)
-        self.socket.connect(path)
+        if self.socket is not path:
+            self.socket.connect(path)
         self.descriptors = []
         self._unread = b""
 
@@ -139,6 +141,11 @@ class Daemon:
     @property
     def log(self):
         return (self.folder / "log").read_text()
+
+    @property
+    def host_and_port(self):
+        host, _, port = self.address.rpartition(":")
+        return host, int(port)
 
     def varlink(self):
         return self._clients.enter_context(contextlib.closing(Varlink(self.socket)))

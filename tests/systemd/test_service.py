@@ -40,11 +40,11 @@ def test_systemd_finds_no_fault_and_little_exposure(service):
         print(report.splitlines()[-1])
 
 
-def test_only_the_group_may_use_the_socket(service, example):
+def test_only_the_group_may_take_grants(service, example):
     path = Path(service.socket)
     assert (path.group(), stat.S_IMODE(path.stat().st_mode)) == ("rdma", 0o660)
     assert not path.with_name("books.sqlite3").stat().st_mode & 0o077
-    assert "Permission denied" in run(example, check=False, **as_nobody()).stderr
+    assert "only root and the group" in run(example, check=False, **as_nobody()).stderr
 
 
 def test_the_c_example_sends_from_a_slab(example):
@@ -114,12 +114,20 @@ def test_mads_need_their_drop_in(service):
     with service.restarted_with("mads.conf"), contextlib.closing(Varlink(service.socket)) as client:
         client.call("OpenMadQueue", **MAD_QUEUE)
         assert client.call("ListMadQueues")["total"] == 1
+        assert "CapEff:\t0000000000000000" in Path(f"/proc/{service.unit_property('MainPID')}/status").read_text()
 
 
-def test_cgroup_limits_need_their_drop_in(service):
+def test_rdmad_root_sets_cgroup_limits_and_lifts_one_whose_quota_went_while_it_was_down(service):
+    def objects_allowed():
+        return Path("/sys/fs/cgroup/jobs.slice/rdma.max").read_text().split()[2]
+
     run("systemctl", "start", "jobs.slice")
     service.config_path.write_text('[[quota]]\ncgroup = "/jobs.slice"\nhca_object = 7\n')
     os.kill(int(service.unit_property("MainPID")), signal.SIGHUP)
-    eventually(lambda: "cannot set rdma.max of cgroup /jobs.slice" in service.log)
-    with service.restarted_with("cgroup-limits.conf"):
-        assert "rxe0 hca_handle=max hca_object=7" in Path("/sys/fs/cgroup/jobs.slice/rdma.max").read_text()
+    eventually(lambda: "set rdma.max of cgroup /jobs.slice on" in service.log)
+    assert (objects_allowed(), service.get("/v1/status")["quotas"][0]["error"]) == ("hca_object=7", None)
+    run("systemctl", "stop", "rdmad-root.service")
+    assert service.get("/v1/status")["quotas"][0]["error"] == "rdmad-root is not running"
+    service.config_path.write_text("")
+    run("systemctl", "start", "rdmad-root.service")
+    eventually(lambda: objects_allowed() == "hca_object=max")

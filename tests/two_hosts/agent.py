@@ -131,7 +131,11 @@ class Agent:
     async def connect(self, name, is_busy, host, port, options):
         self._ends[name] = Traffic(await rdmad.connect(host, port, **options), is_busy)
 
-    async def count_wrong_reads(self, name, count):
+    async def count_wrong_reads(self, names, count):
+        """On several connections at once, since each mostly waits."""
+        return await asyncio.gather(*(self._count_wrong_reads(name, count) for name in names))
+
+    async def _count_wrong_reads(self, name, count):
         """Reads until `count` have been one-sided. Soft-RoCE's fault needs a small write just ahead of the read."""
         end, wrong, one_sided = self._ends[name], 0, 0
         connection, data = end.connection, bytearray(os.urandom(WINDOW_BYTES))

@@ -78,12 +78,18 @@ def test_loss_and_reordering(hosts):
         eventually(lambda: link.carries_on("rdma") and min(map(dropped, hosts)) >= 10)
 
 
-@pytest.mark.parametrize("reads", [300, pytest.param(2000, marks=[pytest.mark.slow, pytest.mark.timeout(1400)])])
-def test_no_read_is_short_under_reordering(hosts, reads):
-    netem = "tc qdisc add dev net0 root netem delay 2ms reorder 25%"
-    with changed(hosts, netem, "tc qdisc del dev net0 root"), contextlib.closing(Link(hosts, is_busy=False)):
-        results = [hosts[0].ask("count_wrong_reads", "link", 100) for _ in range(reads // 100)]
-    print(results[-1])
+@pytest.mark.parametrize("rounds", [1, pytest.param(10, marks=[pytest.mark.slow, pytest.mark.timeout(1400)])])
+def test_no_read_is_short_under_reordering(hosts, rounds):
+    """A round is 200 reads."""
+    netem, names = "tc qdisc add dev net0 root netem delay 2ms reorder 25%", [f"reader{at}" for at in range(10)]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            stack.callback(Link(hosts, name, is_busy=False).close)
+        stack.enter_context(changed(hosts, netem, "tc qdisc del dev net0 root"))
+        results = [each for _ in range(rounds) for each in hosts[0].ask("count_wrong_reads", names, 20)]
+    print(
+        sum(each["one_sided"] for each in results), "reads; failovers:", [each["failovers"] for each in results[-10:]]
+    )
     assert sum(each["wrong"] for each in results) == 0
 
 

@@ -88,7 +88,9 @@ def _introspect(call: _Call) -> bytes:
     return _service_error("InterfaceNotFound", interface=interface)
 
 
-class _Conversation:
+class Conversation:
+    """The calls on one socket, answered one after the other."""
+
     def __init__(self, service: Service, sock: socket.socket, members: Members) -> None:
         self._service = service
         self._credentials = peer_credentials(sock)
@@ -201,7 +203,7 @@ async def serve(service: Service, listeners: list[socket.socket], members: Membe
                 log.warning("cannot accept a client on the socket: %s", error)
                 await asyncio.sleep(ACCEPT_RETRY_SECONDS)
                 continue
-            task = asyncio.create_task(_Conversation(service, sock, members).serve(lobby))
+            task = asyncio.create_task(Conversation(service, sock, members).serve(lobby))
             clients.add(task)
             task.add_done_callback(clients.discard)
             await asyncio.sleep(0)  # It enters the lobby before the next is let in.

@@ -19,12 +19,25 @@ const MAX_JOB_ROWS = 10;
 const MAX_PAST_ROWS = 5;
 const TYPING_MS = 200;
 
+// A browser on another host may not ask for what names a user.
+function ifAllowed(answer) {
+  return answer.catch((error) => {
+    if (error.status !== 403) throw error;
+    return { items: [], total: 0, nowMs: Date.now() };
+  });
+}
+
+const WHOSE = {
+  own: "Only your own jobs are shown, since you are not in the group of the daemon's socket.",
+  node: "Jobs and holders are not shown to other hosts. Open this page through ssh -L, or set http.public.",
+};
+
 const node = new Feed({
   ask: (get) => ({
     status: get("status"),
     findings: get("findings", { scope: "node", limit: MAX_FINDINGS }),
     devices: get("devices", { limit: MAX_ITEMS }),
-    mads: get("mad/subscriptions", { limit: MAX_ITEMS }),
+    mads: ifAllowed(get("mad/subscriptions", { limit: MAX_ITEMS })),
   }),
   onChange: showNode,
   patienceMs: 5000,
@@ -34,7 +47,7 @@ const node = new Feed({
 const lists = new Feed({
   ask(get) {
     const search = byId("filter").value.trim();
-    const first = (limit, path, state) => get(path, { order: "rank", limit, search, state });
+    const first = (limit, path, state) => ifAllowed(get(path, { order: "rank", limit, search, state }));
     return {
       search,
       jobs: first(MAX_JOB_ROWS, "jobs"),
@@ -86,6 +99,11 @@ function showNode() {
     show("version", `rdmad ${status.version}`);
     byId("simulated").hidden = !status.simulated;
     byId("monitor-only").hidden = !status.monitor_only;
+    byId("whose").hidden = !WHOSE[status.shown];
+    show("whose", WHOSE[status.shown] ?? "");
+    for (const id of ["jobs", "refusals", "shortfalls", "holders", "exited", "quotas", "mads", "fallbacks"]) {
+      byId(id).parentElement.classList.toggle("withheld", status.shown === "node");
+    }
     showTotals(status);
     showDevices(node.latest);
     showQuotas(status.quotas);
