@@ -33,8 +33,7 @@ def test_beside_a_user_who_takes_all_that_they_can_the_next_and_root_get_theirs(
 
 
 def test_without_shares_the_hog_shuts_the_next_user_out(monkeypatch):
-    real = Shares.most_for
-    monkeypatch.setattr(Shares, "most_for", lambda shares, owner, limit: real(shares, None, limit))
+    monkeypatch.setattr(Shares, "most_for", lambda shares, owner, limit: limit - shares.total + shares.held_by(owner))
     with pytest.raises(AssertionError, match="the next user got no"):
         hog.simulate(0)
 

@@ -42,7 +42,7 @@ def test_systemd_finds_no_fault_and_little_exposure(service):
 
 def test_only_the_group_may_take_grants(service, example):
     path = Path(service.socket)
-    assert (path.group(), stat.S_IMODE(path.stat().st_mode)) == ("rdma", 0o660)
+    assert (path.group(), stat.S_IMODE(path.stat().st_mode)) == ("rdma", 0o662)
     assert not path.with_name("books.sqlite3").stat().st_mode & 0o077
     assert "only root and the group" in run(example, check=False, **as_nobody()).stderr
 

@@ -49,7 +49,10 @@ Examples:
     ],
 )
 @click.option(
-    "--socket", type=click.Path(), metavar="PATH", help="The daemon's socket. Default: $RDMAD_SOCKET, or the usual one."
+    "--socket",
+    type=click.Path(readable=False),
+    metavar="PATH",
+    help="The daemon's socket. Default: $RDMAD_SOCKET, or the usual one.",
 )
 @click.version_option(package_name="rdmad")
 def main(socket: str | None) -> None:
