@@ -42,7 +42,7 @@ test: $(INSTALLED)
 # The tests start hundreds of programs, and each would compile the package anew where Python may write no bytecode.
 test-host: $(INSTALLED)
 	@$(BIN)/python -m compileall -q daemon tests
-	$(BIN)/pytest --numprocesses 4 --dist worksteal $(TESTS)
+	$(BIN)/pytest --numprocesses 6 --dist worksteal $(TESTS)
 
 NEED_BROWSER_OR_PACKAGE := $(addprefix tests/,server/test_status_page.py test_packaging.py released)
 

@@ -24,6 +24,7 @@ from rdmad.server.config_file import load_config
 from rdmad.server.http_guard import Guard
 from rdmad.server.metrics import Metrics
 from rdmad.verbs.profiles import PROFILES
+from tests.support import forked
 from tests.support.daemon import BIN, PATIENCE_SECONDS, eventually
 from tests.support.manual import blocks, shows
 
@@ -66,7 +67,7 @@ def test_the_example_moves_an_array(start_daemon, transport):
 
 @pytest.mark.timeout(300)
 def test_the_example_streams_checkpoints_through_a_port_failure():
-    lines = run(sys.executable, "examples/stream_checkpoints.py", seconds=240).splitlines()
+    lines = run(sys.executable, "examples/stream_checkpoints.py", "10", seconds=240).splitlines()
     transports = ["rdma", "tcp", "rdma"]
     # Each arrives during the computing that follows it, with no call into the library.
     assert [line.partition(" The store")[0] for line in lines] == [
@@ -109,16 +110,15 @@ def test_commands_print_what_the_page_shows(start_daemon, tmp_path, page):
             # An address with no stand-in is a KeyError, so no command reaches a port that is not the test's own.
             command, *expected = re.sub(r"127\.0\.0\.1:\d+", lambda found: addresses[found[0]], step).splitlines()
             program, *arguments = shlex.split(command)
-            if arguments[0] in (
-                "health",
-                "doctor",
-            ):  # They exit 1 for a failure, and a busy machine may miss a deadline.
-                command = [BIN / program, *arguments]
-                eventually(
-                    lambda c=command, e=expected: shows(subprocess.run(c, capture_output=True, text=True).stdout, e)
-                )
+            if arguments[0] in ("health", "doctor"):
+                # They exit 1 for a failure, and a busy machine may miss a deadline.
+                eventually(lambda a=arguments, e=expected: shows(forked.run("rdmactl", *a).stdout, e))
                 continue
-            output = curl(daemon, arguments) if program == "curl" else run(BIN / program, *arguments)
+            if program == "rdmactl" and arguments[0] != "run":
+                assert (done := forked.run(program, *arguments)).returncode == 0, done.stderr
+                output = done.stdout
+            else:
+                output = curl(daemon, arguments) if program == "curl" else run(BIN / program, *arguments)
             assert shows(output, expected), f"$ {command}\n{output}"
             if arguments[0] == "ping":
                 eventually(daemon.is_empty)

@@ -70,7 +70,8 @@ async def test_strangers_are_cut_off_within_the_deadline_while_others_connect(st
             await strangers
             await exchange(near, far)
             assert near.transport == "rdma"
-        assert not listener._ready
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(listener.accept(), 0.01)
     await until(daemon.is_empty)
 
 
@@ -115,7 +116,7 @@ async def test_a_peer_that_lies_loses_its_connection(start_daemon, lie, words):
     start_daemon()
     async with pair() as (liar, victim), pair() as bystanders:
         liar._driver.tcp.write([lie])
-        await until(lambda: victim._stream.is_over)
+        await until(lambda: victim.closed)
         with pytest.raises(rdmad.ConnectionLost, match=words):
             async for _ in victim:
                 pass

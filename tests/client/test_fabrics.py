@@ -130,7 +130,7 @@ async def test_a_pair_that_failed_is_not_tried_by_the_next_connection(hosts, rol
             assert (near.transport, epoch_of(near)) == ("rdma", tries)
 
 
-async def test_where_every_pair_has_failed_a_connection_does_not_wait_and_a_success_clears_that(hosts):
+async def test_where_every_pair_has_failed_a_connection_does_not_wait_and_a_success_clears_that(hosts, monkeypatch):
     join = hosts(device(), device(switch="elsewhere"))
     async with join() as (near, _):
         assert near.grant.reason == "path_failed"
@@ -138,8 +138,9 @@ async def test_where_every_pair_has_failed_a_connection_does_not_wait_and_a_succ
     join.far.kill()
     join.far.start()
     join.far.fault("sim0", "hang", stage="create_qp")
-    async with join(timeout=3000) as (near, far):  # It would wait for 20 s, and here has no outcome to wait for.
-        assert (near.grant.reason, inner(far)._driver.core.handshake._waits_over) == ("path_failed", 0)
+    monkeypatch.setattr("rdmad.client.core.handshake.MAX_SECONDS_BEFORE_TCP", 3000)
+    async with join(timeout=3000) as (near, far):  # If it waited for the device, the test would time out.
+        assert near.grant.reason == "path_failed"
         join.far.fault("sim0", "restore")
         await on("rdma", (near, far))
         await until(lambda: not join.near.varlink().call("Open", peer="127.0.0.1")["has_failed_peer"])

@@ -9,7 +9,6 @@ import pytest
 import rdmad
 from rdmad.client.core import connector
 from rdmad.client.core.wire import SEGMENT
-from rdmad.client.grants import holdings
 from rdmad.client.rdma.path import RdmaPath
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.verbs.simulated.completions import CompletionQueue
@@ -92,7 +91,6 @@ async def test_after_a_removal_the_holder_has_closed_the_device_once_though_dest
         await until(lambda: opened.is_closed)
         await exchange(*ends)
     assert len(destroyed) == len(set(destroyed)) == 4
-    assert not holdings.by_daemon[daemon.socket,]._adapters
     assert daemon.is_empty()
 
 
@@ -180,6 +178,6 @@ async def test_close_tells_once_of_a_loss_that_no_other_call_has_told_of():
     async with pair() as (near, far):
         far._driver.lose("it dies")
         await near.send(b"into the void")
-        await until(lambda: near._stream.is_over)
+        await until(lambda: near.closed)
         with pytest.raises(rdmad.ConnectionLost, match="may not have arrived"):
             await near.close()

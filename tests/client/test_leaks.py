@@ -8,6 +8,7 @@ import signal
 import pytest
 
 import rdmad
+from rdmad.client.grants import session
 from tests.support.daemon import device, eventually
 from tests.support.pairs import exchange, pair, until
 from tests.support.programs import running, said_by
@@ -38,10 +39,11 @@ def test_closed_while_the_daemon_is_away_and_then_the_loop_ends(daemon, away):
     eventually(lambda: held(daemon) == (0, 0, 0), 20)
 
 
-async def test_closed_while_the_daemon_is_away_and_then_the_loop_idles(daemon):
+async def test_closed_while_the_daemon_is_away_and_then_the_loop_idles(daemon, monkeypatch):
+    monkeypatch.setattr(session, "IDLE_SECONDS", 0.01)
     async with pair():
         daemon.kill()
-    await asyncio.sleep(11)
+    await asyncio.sleep(20 * session.IDLE_SECONDS)  # Long enough for a session that owed nothing to end.
     await asyncio.to_thread(daemon.start)
     await until(daemon.is_empty, 20)
 

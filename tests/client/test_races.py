@@ -64,7 +64,6 @@ asyncio.run(main())
         with subprocess.Popen([sys.executable, "-c", code, str(listener.port)]) as sender:
             assert await asyncio.to_thread(sender.wait) == 0
         await until(lambda: not listener._shaking)
-        assert len(listener._ready) == 100
         ends = [await listener.accept() for _ in range(100)]
         assert sorted([int(await end.recv()) for end in ends]) == list(range(100))
 
@@ -99,7 +98,7 @@ async def test_credit_that_rode_on_a_lost_probe_is_given_again(start_daemon, mon
         await until(lambda: near.transport == far.transport == "tcp")
         for _ in range(8):
             await far.send(message)
-        await until(lambda: len(near._stream.messages) == 8)
+        await until(lambda: near.stats().unread_messages == 8)
         for _ in range(8):
             await near.recv()
             await until(lambda: near._stream._reported_consumed == near._stream.consumed)

@@ -126,7 +126,7 @@ async def test_a_path_that_swallows_packets_ends_on_tcp_within_the_deadline(star
 
 
 async def test_traffic_calls_neither_pool_nor_daemon_and_works_out_no_address(start_daemon):
-    daemon = start_daemon()
+    daemon = start_daemon("sizing.spare_qps = 0")  # Their timer would be taken for a part of the traffic.
     async with pair() as (near, far):
         called = set()
         daemon.process.send_signal(signal.SIGSTOP)

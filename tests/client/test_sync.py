@@ -3,10 +3,12 @@
 import contextlib
 import gc
 import inspect
+import json
 import mmap
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
 
 import numpy
 import pytest
@@ -81,7 +83,7 @@ def test_data_leaves_and_failover_happens_while_the_program_computes(daemon):
         connection.send(bytes(16 << 20))
         daemon.fault("sim0", "port_down")
         # No call into the library, and no pause.
-        while connection.transport != "tcp" or not connection._connection._stream.is_delivered:
+        while connection.transport != "tcp" or connection.stats().unacknowledged_bytes:
             sum(range(1000))
         assert (connection.stats().failovers, connection.stats().unacknowledged_bytes) == (1, 0)
 
@@ -305,7 +307,7 @@ def test_a_timeout_bounds_close_on_a_slow_device(daemon):
     with pair() as (near, _):
         daemon.fault("sim0", "slow", stage="destroy", seconds=1.5, wait=True)
         near.close(timeout=0.2)
-        assert not near._connection._driver._is_released
+        assert near.grant.id in [each["id"] for each in json.load(urlopen(f"{daemon.url}/v1/connections"))["items"]]
         daemon.fault("sim0", "restore")
 
 

@@ -11,6 +11,7 @@ import rdmad
 from rdmad.broker.mads.exchange import MAX_OUTSTANDING
 from tests.support.daemon import BIN, device, eventually
 from tests.support.mads import RestQueue, mad
+from tests.support.pairs import until
 
 
 @pytest.fixture
@@ -133,7 +134,7 @@ async def test_the_library_loses_nothing_to_a_cancelled_receive(daemon):
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(subscription.receive(), 0.05)
         await subscription.send(mad(), 999, timeout_ms=1)
-        await asyncio.sleep(0.05)
+        await until(lambda: daemon.get(f"/v1/mad/subscriptions/{subscription.id}")["timeouts"])
         assert (await subscription.receive()).status == "timed_out"
         assert (await subscription.state()).timeouts == 1
     assert [each async for each in subscription] == []

@@ -39,6 +39,7 @@ def _become(program, arguments, environment, outputs, user):
     Path("/proc/self/comm").write_text(program)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stdout.reconfigure(line_buffering=True)
+    importlib.import_module("tests.support.preloaded")  # The fork server would hide its failure.
     if user:
         user.become()
     importlib.import_module(MODULES[program]).main(arguments, program)

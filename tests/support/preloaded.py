@@ -10,7 +10,7 @@ import rdmad
 from rdmad.protocol.base import Input, Output
 
 for module in pkgutil.walk_packages(rdmad.__path__, "rdmad."):
-    if not module.name.endswith("__main__"):
+    if module.name.rpartition(".")[2] not in ("__main__", "librdmad-run"):
         importlib.import_module(module.name)
 
 models = [Input, Output]
