@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -25,6 +26,10 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name in ("systemd", "cgroup_v1", "rdma_core"):
         return not config.getoption("in_guest") or None
     return (collection_path.name == "kernel") != bool(config.getoption("device")) or None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection walks all that the tests have imported.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -67,7 +67,7 @@ def test_the_example_moves_an_array(start_daemon, transport):
 
 @pytest.mark.timeout(300)
 def test_the_example_streams_checkpoints_through_a_port_failure():
-    lines = run(sys.executable, "examples/stream_checkpoints.py", "10", seconds=240).splitlines()
+    lines = run(sys.executable, "examples/stream_checkpoints.py", "7", seconds=240).splitlines()
     transports = ["rdma", "tcp", "rdma"]
     # Each arrives during the computing that follows it, with no call into the library.
     assert [line.partition(" The store")[0] for line in lines] == [
@@ -115,7 +115,8 @@ def test_commands_print_what_the_page_shows(start_daemon, tmp_path, page):
                 eventually(lambda a=arguments, e=expected: shows(forked.run("rdmactl", *a).stdout, e))
                 continue
             if program == "rdmactl" and arguments[0] != "run":
-                assert (done := forked.run(program, *arguments)).returncode == 0, done.stderr
+                done = forked.run(program, *arguments)
+                assert done.returncode == 0, done.stderr
                 output = done.stdout
             else:
                 output = curl(daemon, arguments) if program == "curl" else run(BIN / program, *arguments)

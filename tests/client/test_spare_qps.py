@@ -26,7 +26,7 @@ async def test_both_ends_take_a_spare_in_one_call_each_and_the_spares_go_when_id
             assert [daemon.show({"id": end.grant.id})["state"] for end in ends] == ["active"] * 2
         await until(lambda: not spares_of(daemon))
         assert daemon.get("/v1/devices/sim0")["qps"] == 4
-    await until(daemon.is_empty)
+    await until(lambda: daemon.is_empty() and not spares_of(daemon))
 
 
 async def test_one_connection_makes_none(start_daemon, monkeypatch):

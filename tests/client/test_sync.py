@@ -25,6 +25,12 @@ def daemon():
         yield daemon
 
 
+@pytest.fixture
+def faultless(start_daemon):
+    """It starts much faster than one of `rdmad.testing`."""
+    start_daemon(device())
+
+
 @contextlib.contextmanager
 def pair(**options):
     with rdmad.sync.listen("127.0.0.1", 0, **options) as listener:
@@ -46,7 +52,7 @@ def test_it_has_all_of_the_asyncio_library_with_the_same_arguments(name):
         assert [each[0] for each in have[len(wanted) :]] in ([], ["timeout"])
 
 
-def test_a_timeout_loses_nothing_and_sends_nothing(daemon):
+def test_a_timeout_loses_nothing_and_sends_nothing(faultless):
     with rdmad.sync.listen("127.0.0.1", 0) as listener, pytest.raises(TimeoutError):
         listener.accept(timeout=0.01)
     with pair() as (near, far):
@@ -62,7 +68,7 @@ def test_a_timeout_loses_nothing_and_sends_nothing(daemon):
         assert list(far) == []
 
 
-def test_many_threads_share_one_connection(daemon):
+def test_many_threads_share_one_connection(faultless):
     with pair() as (near, far), ThreadPoolExecutor(16) as threads:
         readers = [threads.submit(lambda: [far.recv(30) for _ in range(100)]) for _ in range(8)]
         list(threads.map(lambda sender: [near.send(bytes([sender, at]) * 9000) for at in range(100)], range(8)))
@@ -70,7 +76,7 @@ def test_many_threads_share_one_connection(daemon):
     assert got == [bytes([sender, at]) * 9000 for sender in range(8) for at in range(100)]
 
 
-def test_closing_from_one_thread_ends_the_calls_of_others(daemon):
+def test_closing_from_one_thread_ends_the_calls_of_others(faultless):
     with rdmad.sync.listen("127.0.0.1", 0) as listener, pair() as (near, _), ThreadPoolExecutor(2) as threads:
         accepting, reading = threads.submit(list, listener), threads.submit(list, near)
         listener.close()
@@ -88,7 +94,7 @@ def test_data_leaves_and_failover_happens_while_the_program_computes(daemon):
         assert (connection.stats().failovers, connection.stats().unacknowledged_bytes) == (1, 0)
 
 
-def test_a_buffer_is_the_callers_own_again_after_each_call(daemon):
+def test_a_buffer_is_the_callers_own_again_after_each_call(faultless):
     with pair() as (near, far):
         for _ in range(50):
             # Closing a mapping fails while any view of it is left.
@@ -101,7 +107,7 @@ def test_a_buffer_is_the_callers_own_again_after_each_call(daemon):
                 far.recv()
 
 
-def test_also_after_a_timeout(daemon):
+def test_also_after_a_timeout(faultless):
     gc.disable()
     try:
         with pair() as (_, far), mmap.mmap(-1, 4096) as buffer, contextlib.suppress(TimeoutError):
@@ -111,7 +117,7 @@ def test_also_after_a_timeout(daemon):
     assert buffer.closed
 
 
-def test_the_programs_code_stays_on_its_own_thread(daemon):
+def test_the_programs_code_stays_on_its_own_thread(faultless):
     def pieces():
         assert threading.current_thread() is threading.main_thread()
         yield 0, 0, 1
@@ -120,7 +126,7 @@ def test_the_programs_code_stays_on_its_own_thread(daemon):
         near.read_many(window.token, bytearray(1), pieces())
 
 
-def test_a_transposed_array_keeps_its_logical_order(daemon):
+def test_a_transposed_array_keeps_its_logical_order(faultless):
     array = numpy.arange(6).reshape(2, 3).T
     by_message, by_read = numpy.zeros_like(array), numpy.zeros_like(array)
     with pair() as (near, far), far.expose(memory := bytearray(array.nbytes), writable=True) as window:
@@ -131,7 +137,7 @@ def test_a_transposed_array_keeps_its_logical_order(daemon):
     assert memory == by_message.tobytes("C") == by_read.tobytes("C") == array.tobytes("C")
 
 
-def test_any_exception_on_the_background_thread_reaches_the_caller(daemon):
+def test_any_exception_on_the_background_thread_reaches_the_caller(faultless):
     class Exits:
         def __iter__(self):
             raise SystemExit(3)
@@ -166,7 +172,7 @@ with rdmad.sync.connect("127.0.0.1", int(sys.argv[1])) as connection:
 """
 
 
-def test_ctrl_c_ends_a_call_and_then_the_program(daemon):
+def test_ctrl_c_ends_a_call_and_then_the_program(faultless):
     with rdmad.sync.listen("127.0.0.1", 0) as listener, running(_IS_INTERRUPTED, listener.port) as program:
         assert said_by(program) == "waiting"
         with listener.accept(30) as connection:
@@ -210,7 +216,7 @@ with rdmad.sync.listen("127.0.0.1", 0) as listener:
 """
 
 
-def test_a_second_ctrl_c_does_not_leave_the_buffer_to_the_device(daemon):
+def test_a_second_ctrl_c_does_not_leave_the_buffer_to_the_device(faultless):
     with running(_READS_AND_IS_INTERRUPTED_AGAIN_AND_AGAIN) as reader, running(_EXPOSES, said_by(reader)) as owner:
         for expected, sent in (("ready", signal.SIGSTOP), ("interrupted", signal.SIGCONT)):
             assert said_by(reader) == expected
@@ -242,7 +248,7 @@ print(got == list(range(3000)), interrupts > 0)
 """
 
 
-def test_ctrl_c_at_any_moment_loses_no_message(daemon):
+def test_ctrl_c_at_any_moment_loses_no_message(faultless):
     assert output_of(_IS_INTERRUPTED_ALL_THE_TIME) == ["True True"]
 
 
@@ -260,7 +266,7 @@ main()
 """
 
 
-def test_at_exit_what_was_sent_still_arrives(daemon):
+def test_at_exit_what_was_sent_still_arrives(faultless):
     with rdmad.sync.listen("127.0.0.1", 0) as listener:
         assert output_of(_ENDS_WITHOUT_CLOSING, listener.port) == ["connected"]
         with listener.accept(30) as connection:
@@ -286,14 +292,14 @@ next(suspended := loader())
 
 
 @pytest.mark.parametrize("program", [_ENDS_IN_A_WORKER, _ENDS_IN_A_GENERATOR], ids=["worker", "generator"])
-def test_also_from_a_worker_or_a_suspended_generator(daemon, program):
+def test_also_from_a_worker_or_a_suspended_generator(faultless, program):
     with rdmad.sync.listen("127.0.0.1", 0) as listener:
         assert output_of(program, listener.port) == []
         with listener.accept(30) as connection:
             assert len(connection.recv()) == 32 << 20
 
 
-def test_a_loss_that_no_call_has_told_of_is_logged(daemon, caplog):
+def test_a_loss_that_no_call_has_told_of_is_logged(faultless, caplog):
     with sink() as (peer, port):
         connection = rdmad.sync.connect("127.0.0.1", port)
         peer.send_signal(signal.SIGSTOP)

@@ -199,9 +199,11 @@ class Daemon:
         return sum(values) if values else None
 
     def is_empty(self):
+        """But for spare QPs, which a library keeps for some seconds."""
         status = self.get("/v1/status")
-        held = (status["rdma_connections"], status["tcp_connections"], status["queue_memory"]["used_bytes"])
-        return not any(held) and not self.get("/v1/pool")["used_bytes"]
+        if status["rdma_connections"] or status["tcp_connections"]:
+            return False
+        return status["spare_qps"] or not (status["queue_memory"]["used_bytes"] or self.get("/v1/pool")["used_bytes"])
 
     def ctl(self, *arguments, check=True, user=None):
         done = forked.run("rdmactl", "--socket", self.socket, *arguments, user=user)
