@@ -80,7 +80,7 @@ def simulate(seed):
     # Each seed makes other things the first to run out.
     budgets = f'sizing.queue_memory = "{rng.choice((8, 256))}MiB"\npool.limit = "{rng.choice((64, 4096))}MiB"\n'
     bench = Bench(budgets + device(max_qp=rng.choice((64, 4096)), max_mr=rng.choice((64, 4096))))
-    bench.books.max_holders = 64
+    bench.books.max_processes = 64
     with (
         mock.patch.object(books, "MAX_CONNECTIONS", 512),
         mock.patch.object(broker, "MAX_PINS", 64),

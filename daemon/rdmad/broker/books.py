@@ -42,7 +42,7 @@ Due = (
 class Books:
     def __init__(self, config: Config, host_bytes: int, clock: Callable[[], float]) -> None:
         self.administrators = {0}  # Their uids.
-        self.max_holders = MAX_HOLDERS
+        self.max_processes = MAX_HOLDERS  # Among the holders. Each takes a descriptor.
         self.clock = clock
         self.host_bytes = host_bytes
         self.holders: dict[str, Holder] = {}
@@ -65,7 +65,7 @@ class Books:
         self.storage_failure: str | None = None
         # Random for each run, so that no id is ever used twice.
         self._run = secrets.token_hex(5)
-        self._holder_shares, self._row_shares, self._spare_shares = Shares(), Shares(), Shares()
+        self._process_shares, self._row_shares, self._spare_shares = Shares(), Shares(), Shares()
         self._holder_of: dict[HolderAccount, Holder] = {}
         self._released: dict[Holder, list[str]] = {}
         self.ledger = Ledger(lambda: f"{self._run}-s{self.next_serial()}", self._note_release)
@@ -111,7 +111,12 @@ class Books:
         """Only administrators can make one with no user, over HTTP."""
         if name in self.holders:
             return self.holders[name]
-        if why := self._holder_shares.why_no_room(self.owner_of(uid), self.max_holders, "holders"):
+        if pid is None:
+            is_full = len(self.holders) - self._process_shares.total >= MAX_HOLDERS
+            why = f"there are {MAX_HOLDERS} holders already" if is_full else None
+        else:
+            why = self._process_shares.why_no_room(self.owner_of(uid), self.max_processes, "holders")
+        if why:
             raise Unavailable(why)
         return self.enter_holder(name, pid, uid)
 
@@ -120,7 +125,7 @@ class Books:
         holder = self.holders[name] = self._holder_of[account] = Holder(
             self.next_serial(), name, pid, uid, account=account
         )
-        self._holder_shares.count(account.owner, +1)
+        self._process_shares.count(account.owner, pid is not None)
         account.set_quotas(self.quotas_of(holder))
         return holder
 
@@ -146,7 +151,7 @@ class Books:
         for pin_id in list(holder.account.pins):
             self.ledger.unpin(holder.account, pin_id)
         self._released.pop(holder, None)
-        self._holder_shares.count(holder.account.owner, -1)
+        self._process_shares.count(holder.account.owner, -(holder.pid is not None))
         del self.holders[holder.name], self._holder_of[holder.account]
 
     def why_no_row(self, holder: Holder, *, spare: bool = False) -> str | None:

@@ -70,7 +70,7 @@ class Processes:
         self._raise_memlock = raise_memlock
         self._by_pid: dict[int, Process] = {}
         self._threads: WeakValueDictionary[int | None, asyncio.Semaphore] = WeakValueDictionary()
-        self._books.max_holders = min(self._books.max_holders, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
+        self._books.max_processes = min(self._books.max_processes, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
 
     def greet(self, credentials: Credentials) -> Peer:
         """For a socket that has just been accepted. `part` undoes it."""
