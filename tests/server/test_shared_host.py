@@ -181,10 +181,11 @@ def test_a_grant_does_not_wait_behind_reads(start_daemon, login):
     line.send("Open")
     daemon.process.send_signal(signal.SIGCONT)
     line.receive()
-    line.call("Open")
-    # Each list tells by its total whether it was made before or after the second grant.
+    for _ in range(4):
+        line.call("Open")
+    # Each list tells by its total whether it was made before or after the last grant.
     totals = [json.loads(reader.makefile("rb").read().partition(b"\r\n\r\n")[2])["total"] for reader in readers]
-    assert totals.count(102) > 100
+    assert totals.count(105) > 100
 
 
 # What a user may see
