@@ -84,21 +84,21 @@ groups:
           summary: "{{ $labels.device }} on {{ $labels.instance }} is at {{ $value | humanizePercentage }} of its {{ $labels.kind }} limit"
           description: "rdmactl holders shows who has them."
 
-      # Large requests start to shrink at three quarters of a budget.
+      # Large requests start to shrink at three quarters of a budget, or of a user's share of it.
       - alert: RdmadQueueMemoryTight
-        expr: rdmad_queue_memory_used_bytes / rdmad_queue_memory_limit_bytes > 0.7
+        expr: rdmad_budget_used_ratio{budget="queue_memory"} > 0.7
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Queues on {{ $labels.instance }} take {{ $value | humanizePercentage }} of their budget"
+          summary: "Queues on {{ $labels.instance }} take {{ $value | humanizePercentage }} of their budget, or of one user's share"
           description: "See rdmactl holders, or raise sizing.queue_memory."
 
       - alert: RdmadPoolTight
-        expr: rdmad_pool_held_bytes / rdmad_pool_limit_bytes > 0.7
+        expr: rdmad_budget_used_ratio{budget="pool"} > 0.7
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Holders on {{ $labels.instance }} have {{ $value | humanizePercentage }} of the pool"
+          summary: "Holders on {{ $labels.instance }} have {{ $value | humanizePercentage }} of the pool, or of one user's share"
           description: "See rdmactl pool, or raise pool.limit."
 
       # peer_declined is the echo of a fallback on the other host, which has its own alert.

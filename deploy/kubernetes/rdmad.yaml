@@ -111,9 +111,9 @@ spec:
         # Other pods find the socket here, and the books beside it must outlive this pod.
         - name: socket
           hostPath: {path: /run/rdmad, type: DirectoryOrCreate}
-        # Jobs and refusals outlive a boot.
         - name: cgroup-limits
           hostPath: {path: /run/rdmad-root, type: DirectoryOrCreate}
+        # Jobs and refusals outlive a boot.
         - name: history
           hostPath: {path: /var/lib/rdmad, type: DirectoryOrCreate}
         # The container's own /dev would miss a device that comes later.

@@ -3,8 +3,10 @@ import gc
 import pytest
 
 from rdmad.api.explain import explain
+from rdmad.broker.books import Books
 from rdmad.host.cgroups import Place
 from rdmad.host.process import Facts
+from rdmad.policy.config import Config
 from rdmad.protocol.connections import Request
 from rdmad.protocol.errors import Refused
 from rdmad.protocol.usage import Pin
@@ -84,3 +86,14 @@ def test_explain_shows_the_ladder_that_open_then_gets_and_takes_nothing():
     grant = bench.show(bench.open(1, send_wr=256, recv_wr=768))
     assert (foreseen.attempts, foreseen.detail) == (grant.attempts, grant.detail)
     assert [each.send_wr for each in foreseen.attempts] == [256, 128, 64, 32]
+
+
+def test_a_process_that_has_dropped_root_counts_as_its_user_once_it_holds_nothing():
+    books = Books(Config(), 1 << 30, lambda: 0)
+    holder = books.holder("pid:7", 7, 0)
+    holder.subscriptions = 1
+    books.learn(holder, Facts(uid=1000))
+    assert holder.account.owner is None
+    holder.subscriptions = 0
+    books.learn(holder, Facts(uid=1000))
+    assert holder.account.owner == 1000

@@ -9,7 +9,7 @@ import pytest
 import rdmad
 from rdmad.verbs.simulated.context import Context
 from tests.support.daemon import device
-from tests.support.pairs import exchange, on, pair, until
+from tests.support.pairs import exchange, on, pair, path_of, until
 from tests.support.programs import running, said_by
 
 LARGE_BYTES = 32 << 20
@@ -139,3 +139,13 @@ async def test_a_part_of_a_registered_buffer_that_is_too_large_for_the_device_is
         async with far.expose(memoryview(buffer)[:100], require_one_sided=True) as window:
             await near.read_into(window.token, memoryview(buffer)[100:200])
         assert near.stats().one_sided_bytes == 100
+
+
+async def test_a_registered_buffer_stays_pinned_after_its_last_connection_on_a_device_with_no_windows(start_daemon):
+    daemon, buffer = start_daemon(device(profile="pvrdma")), bytearray(1 << 20)
+    async with await rdmad.register(buffer, device="*") as registration:
+        async with pair() as (near, far), far.expose(bytearray(4096)) as window:
+            await near.read_into(window.token, memoryview(buffer)[:4096])
+            domain = path_of(near).queues.domain
+        await until(lambda: not domain.on_close and registration.devices == ["sim0"])
+        await until(lambda: daemon.get("/v1/holders")["items"][0]["registered_bytes"] == len(buffer))

@@ -167,7 +167,8 @@ def test_killing_a_holder_empties_its_books(daemon, connect):
     with Forked(holder) as child:
         assert next(child) == ["rdma"] * 3
         (held,) = books()
-        assert (held["connections"], held["used_bytes"], held["registered_bytes"]) == (3, 3 << 20, 10_000)
+        assert (held["connections"], held["registered_bytes"]) == (3, 10_000)
+        assert 3 << 20 <= held["used_bytes"] <= 7 << 20  # With up to four spare QPs.
         child.kill()
         eventually(lambda: not books())
     eventually(daemon.is_empty)

@@ -61,11 +61,8 @@ STORIES = {
         "rdmad_device_objects": ("95x30", "95x30"),
         "rdmad_device_objects_limit": ("99x30", "0x30"),
     },
-    "RdmadQueueMemoryTight": {
-        "rdmad_queue_memory_used_bytes": ("72x30", "60x30"),
-        "rdmad_queue_memory_limit_bytes": ("100x30", "100x30"),
-    },
-    "RdmadPoolTight": {"rdmad_pool_held_bytes": ("72x30", "60x30"), "rdmad_pool_limit_bytes": ("100x30", "100x30")},
+    "RdmadQueueMemoryTight": {'rdmad_budget_used_ratio{budget="queue_memory"}': ("0.72x30", "0.6x30")},
+    "RdmadPoolTight": {'rdmad_budget_used_ratio{budget="pool"}': ("0.72x30", "0.6x30")},
     "RdmadFallingBack": {
         'rdmad_fallbacks_total{reason="memlock"}': ("0x25 1x4", "3x30"),
         'rdmad_fallbacks_total{reason="peer_declined"}': ("0+1x30", "0+1x30"),

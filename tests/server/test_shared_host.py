@@ -5,6 +5,7 @@ import grp
 import json
 import os
 import pwd
+import re
 import resource
 import shutil
 import signal
@@ -166,6 +167,55 @@ def test_listeners_of_one_user_leave_room_for_the_next_and_for_root(start_daemon
     assert [sum(listens(user) for _ in range(64)) for user in (alice, bob)] == [45, 12]
     (line := daemon.varlink()).send("Subscribe", {"all": True}, more=True)
     assert line.receive()["parameters"]["event"]["kind"] == "subscribed"
+
+
+def test_a_local_user_who_hides_behind_many_addresses_has_one_share(start_daemon):
+    daemon = start_daemon(CONFIG)
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(from_elsewhere(daemon, f"127.0.0.{2 + at}")) for at in range(64)]
+        for client in clients:
+            client.sendall(b"GET /v1/events HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert sum(client.recv(12).endswith(b"200") for client in clients) == 45
+
+
+def test_a_client_that_reads_no_descriptors_is_sent_few_and_keeps_its_place_after_it_hangs_up(start_daemon, login):
+    daemon = start_daemon(CONFIG + device(), preexec_fn=few_files)
+    line = (alice := login(daemon, ALICE, GROUP)).varlink()
+    slab = line.call("Open")["extents"][0]["slab"]
+    for _ in range(20):
+        line.send("FetchSlab", {"id": slab})
+    line.send("Open")
+    root = daemon.varlink()
+    assert {root.call("GetStatus")["status"]["rdma_connections"] for _ in range(50)} == {1}
+    assert ["error" in line.receive() for _ in range(21)] == [False] * 21
+
+    def fetches_and_hangs_up():
+        other = alice.varlink()
+        with contextlib.suppress(OSError):
+            other.send("FetchSlab", {"id": slab})
+            other.socket.shutdown(socket.SHUT_WR)
+        return b"error" not in other.socket.recv(16, socket.MSG_PEEK)
+
+    assert not all(fetches_and_hangs_up() for _ in range(128))
+
+
+def test_claimed_regions_stop_at_the_memlock_limit(start_daemon, login):
+    daemon = start_daemon(CONFIG + quota(ALICE, bytes="1TiB") + device())
+    line = (alice := login(daemon, ALICE)).varlink()
+    line.call("RunJoin", version=1, run=1)
+    line.call("RunReport", regions=[{"device": "sim0", "count": 1, "size_bytes": 1 << 39}], promised={})
+    limit = re.search(r"locked memory +(\w+)", Path(f"/proc/{alice.process.pid}/limits").read_text())[1]
+    assert daemon.get("/v1/status")["quotas"][0]["used_bytes"] == (int(limit) if limit.isdigit() else 1 << 39)
+
+
+def test_a_lone_user_at_the_end_of_their_share_is_a_finding(start_daemon, login):
+    daemon = start_daemon(CONFIG + 'pool.limit = "64MiB"\n' + device())
+    line = login(daemon, ALICE, GROUP).varlink()
+    while line.call("Open", send_wr=8, recv_wr=8)["transport"] == "rdma":
+        pass
+    pool = daemon.get("/v1/status")["pool"]
+    assert pool["used_bytes"] < 0.75 * pool["limit_bytes"] and pool["fullest_ratio"] > 0.9
+    assert "budget_low" in [each["id"] for each in daemon.get("/v1/findings")["items"]]
 
 
 def test_a_grant_does_not_wait_behind_reads(start_daemon, login):

@@ -63,10 +63,11 @@ class Login(contextlib.ExitStack):
         return get_over(self.tcp(), path)
 
 
-def from_elsewhere(daemon):
+def from_elsewhere(daemon, address="127.0.0.1"):
     """The kernel does not find a socket that is bound to an interface, just as if it were on another host."""
     made = socket.socket()
     made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    made.bind((address, 0))
     made.connect(daemon.host_and_port)
     return made
 

@@ -55,12 +55,15 @@ class RemoteMemorySuite:
         (tmp_path / "file").write_bytes(b"on disk")
         with (tmp_path / "file").open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
             async with connect() as (near, far):
-                for buffer in (b"constant", mapped, b"", memoryview(bytearray(b"0123456789AB")).cast("H", (2, 3))):
+                for buffer in (b"constant", b"", memoryview(bytearray(b"0123456789AB")).cast("H", (2, 3))):
                     async with far.expose(buffer) as window:
                         assert await near.read(await shared(window, far, near)) == bytes(buffer)
+                assert bool(served) != self.one_sided
+                async with far.expose(numpy.frombuffer(mapped, "u1")[1:]) as window:
+                    assert await near.read(await shared(window, far, near)) == b"n disk"
+                    assert window.one_sided == (self.one_sided and not path_of(far).adapter.device.windows)
                 with pytest.raises(TypeError, match="read-only"):
                     await far.expose(b"constant", writable=True)
-        assert bool(served) != self.one_sided
 
     async def test_many_pieces_move_in_one_call(self, connect, served):
         rng = random.Random(3)

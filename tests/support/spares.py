@@ -1,5 +1,6 @@
 """A process that has made enough connections to keep spare QPs."""
 
+import asyncio
 import contextlib
 
 from rdmad.client.grants.session import sessions
@@ -11,7 +12,8 @@ def spares_of(daemon):
 
 
 def _ready():
-    return sum(path.is_built for session in sessions.copy().values() for path in session.spare_qps._paths.values())
+    ours = [session for (loop, _), session in sessions.copy().items() if loop is asyncio.get_running_loop()]
+    return sum(path.is_built for session in ours for path in session.spare_qps._paths.values())
 
 
 @contextlib.asynccontextmanager
@@ -19,5 +21,5 @@ async def warmed_up(daemon, host="127.0.0.1"):
     """Gives the ends of those connections."""
     async with pair(host) as first, pair(host) as second:
         await until(lambda: _ready() == 4)
-        assert spares_of(daemon) == 4
+        assert spares_of(daemon) >= 4  # An earlier test's may be left.
         yield [*first, *second]

@@ -363,7 +363,6 @@ def test_slurms_hooks_save_a_job_unless_it_declines_and_then_tell_its_owner(serv
 
     for name in ("epilog", "task-prolog"):
         hook_in(name, f"{SLURM_SCRIPTS}/{name}")
-    Path(service.socket).chmod(0o666)
     # Under slurmd's own limit, both jobs would die of memlock before they made a QP.
     slurmd = int(service.unit_property("MainPID", "slurmd.service"))
     its_limit = resource.prlimit(slurmd, resource.RLIMIT_MEMLOCK, (1 << 20, 1 << 20))
@@ -371,7 +370,6 @@ def test_slurms_hooks_save_a_job_unless_it_declines_and_then_tell_its_owner(serv
         saved, (job, declined) = batch()[1], batch("--export=ALL,RDMAD_RUN_OFF=1")
     finally:
         resource.prlimit(slurmd, resource.RLIMIT_MEMLOCK, its_limit)
-        Path(service.socket).chmod(0o660)
         for name in ("epilog", "task-prolog"):
             hook_in(name, "")
     assert "is elastic" in saved and "was refused" not in saved

@@ -178,8 +178,12 @@ class Service:
             spare_qps=len(books.spare_qps),
             working_rdma_connections=rdma_connections - books.shortfalls.interrupted_on_devices,
             shortfalls={kind: count for kind, count in books.shortfalls.connections.items() if count},
-            queue_memory=usage.Budget(used_bytes=queues.used_bytes, limit_bytes=queues.limit_bytes),
-            pool=usage.Budget(used_bytes=slabs.used_bytes, limit_bytes=slabs.limit_bytes),
+            queue_memory=usage.Budget(
+                used_bytes=queues.used_bytes, limit_bytes=queues.limit_bytes, fullest_ratio=queues.fullest_ratio
+            ),
+            pool=usage.Budget(
+                used_bytes=slabs.used_bytes, limit_bytes=slabs.limit_bytes, fullest_ratio=slabs.fullest_ratio
+            ),
             fallbacks=dict(books.fallbacks),
             pins_refused=dict(books.pins_refused),
             recent_fallbacks=[

@@ -142,7 +142,13 @@ class Books:
         """A process may have moved to another cgroup, or dropped its privileges."""
         holder.facts = facts
         holder.uid = holder.uid if facts.uid is None else facts.uid
-        holder.account.set_quotas(self.quotas_of(holder))
+        account, owner = holder.account, self.owner_of(holder.uid)
+        account.set_quotas(self.quotas_of(holder))
+        # What it took as root was counted as root's, and must be given back as that.
+        if owner != account.owner and not (holder.bookings or holder.clients or holder.holds_something):
+            self._process_shares.count(account.owner, -1)
+            self._process_shares.count(owner, +1)
+            account.owner = owner
 
     def remove_holder(self, holder: Holder) -> None:
         """It must have no connections left."""

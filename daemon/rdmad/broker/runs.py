@@ -138,7 +138,10 @@ class Runs:
         for made in changes.made:
             if made.device in by_name and made.serial not in run.qps and self._has_room(run):
                 self._add(run, by_name[made.device], made)
-        self._set_regions(run, sum(each.size_bytes for each in changes.regions if each.device in by_name))
+        region_bytes = sum(each.size_bytes for each in changes.regions if each.device in by_name)
+        # It shares its quotas with others, so it is not believed beyond what the kernel would let it pin.
+        most_bytes = holder.facts.memlock_bytes
+        self._set_regions(run, region_bytes if most_bytes is None else min(region_bytes, most_bytes))
         promised = leases.room(holder.account, changes.promised)
         self._set_lease(run, promised.qps, promised.size_bytes)
         holder.peak_locked_bytes = max(holder.peak_locked_bytes, holder.account.locked_bytes)

@@ -1,5 +1,6 @@
 """A program's buffers, as flat bytes."""
 
+import mmap
 import pickle
 import re
 from collections.abc import Sequence
@@ -60,6 +61,14 @@ def _flat(view: memoryview) -> memoryview:
     if not view.c_contiguous:
         raise ValueError(_NOT_IN_C_ORDER)
     return view if view.format == "B" and view.ndim == 1 else pickle.PickleBuffer(view).raw()
+
+
+def is_read_only_mapping(view: memoryview) -> bool:
+    """Or a part of one, through any number of views and arrays."""
+    owner: object = view
+    while (below := owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)) is not None:
+        owner = below
+    return isinstance(owner, mmap.mmap) and memoryview(owner).readonly
 
 
 def flat_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:

@@ -21,6 +21,10 @@ class Budget:
     def used_bytes(self) -> int:
         return self.shares.total
 
+    @property
+    def fullest_ratio(self) -> float:
+        return self.shares.fullest_ratio(self.limit_bytes)
+
     def refusal(self, more_bytes: int, *, last_rung: bool, owner: Owner = None) -> Refusal | None:
         if more_bytes <= 0:
             return None

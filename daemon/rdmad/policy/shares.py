@@ -36,6 +36,11 @@ class Shares:
         left = max(0, left - limit // RESERVE_DIVISOR)
         return left - left // LEFT_DIVISOR
 
+    def fullest_ratio(self, limit: int) -> float:
+        """Of the whole, or of one user's share, whichever is nearer its end."""
+        ratios = (held / max(self.most_for(owner, limit), held) for owner, held in self._held.items())
+        return max([self.total / max(limit, 1), *ratios])
+
     def has_room(self, owner: Owner, limit: int, more: int = 1) -> bool:
         return self._held[owner] + more <= self.most_for(owner, limit)
 

@@ -19,6 +19,7 @@ PinBytes = Annotated[int, Field(strict=True, ge=1, le=1 << 50)]
 class Budget(Output):
     used_bytes: int
     limit_bytes: int
+    fullest_ratio: float = Field(0, description="The part in use of the whole or of a user's share, whichever is more.")
 
 
 class SearchQuery(PageQuery):

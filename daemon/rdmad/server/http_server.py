@@ -42,13 +42,24 @@ class Origin(NamedTuple):
     address: str
 
 
+def _host_of(family: int, peer: tuple[Any, ...]) -> str:
+    """A local user can hide whose a socket is, and can choose among many addresses, so those count as one."""
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as trial:
+        trial.bind((peer[0], 0, *peer[2:]))
+        return "this host"
+    return str(peer[0])
+
+
 def _origin_of(transport: asyncio.BaseTransport) -> Origin:
     theirs, ours = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
+    if not (theirs and ours):
+        return Origin(None, "")
     try:
-        return Origin(sock_diag.owner_uid(theirs[:2], ours[:2]), theirs[0]) if theirs and ours else Origin(None, "")
+        if (uid := sock_diag.owner_uid(theirs[:2], ours[:2])) is not None:
+            return Origin(uid, theirs[0])
     except OSError as error:
         log.warning("cannot tell whose an HTTP client is, so it counts as one from another host: %s", error)
-        return Origin(None, theirs[0])
+    return Origin(None, _host_of(transport.get_extra_info("socket").family, theirs))
 
 
 class _Doorman(asyncio.Protocol):

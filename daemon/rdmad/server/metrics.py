@@ -188,6 +188,8 @@ class Metrics:
         yield single("pool_used_bytes", "Blocks that connections hold.", pool.used_bytes)
         yield single("pool_held_bytes", "Whole slabs that holders have.", pool.held_bytes)
         yield single("pool_limit_bytes", "The limit on slabs held.", pool.limit_bytes)
+        ratios = [(("queue_memory",), queues.fullest_ratio), (("pool",), books.ledger.slabs.fullest_ratio)]
+        yield family("budget_used_ratio", "Of the whole or of a user's share, whichever is more.", ("budget",), ratios)
         yield single("pool_reserve_bytes", "Slabs faulted in and not yet handed out.", pool.reserve_bytes)
         yield single("pool_slabs_made_total", "Slabs given to holders.", pool.slabs_made)
         yield single("pool_registrations_made_total", "Registrations of a slab on a device.", pool.registrations_made)

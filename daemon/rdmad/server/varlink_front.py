@@ -24,6 +24,7 @@ from rdmad.runtime.varlink import INTERFACE, Oversized, VarlinkSocket
 from rdmad.server import varlink_idl
 from rdmad.server.lobby import Lobby
 from rdmad.server.members import Members
+from rdmad.server.unread import UnreadDescriptors
 from rdmad.server.varlink_idl import SERVICE_INTERFACE
 
 MAX_CALL_BYTES = 256 << 10
@@ -105,10 +106,16 @@ class Conversation:
             takes_descriptors=False,
             unfinished_seconds=UNFINISHED_CALL_SECONDS,
         )
+        self._unread = UnreadDescriptors(sock)
         self._caller = Caller(None, rights, self._socket.ended.done, service.reading_turns, self._owner)
 
     async def serve(self, lobby: Lobby) -> None:
         service, caller, cut_off = self._service, self._caller, self._socket.close
+
+        def leave() -> None:
+            lobby.leave(cut_off)
+            cut_off()
+
         try:
             if not lobby.enter(cut_off, self._owner, self._credentials.pid):
                 await self._socket.send(_problem(Unavailable(_TOO_MANY)))
@@ -121,17 +128,17 @@ class Conversation:
                     await service.call_turns.take(caller.lane, len(message))
                     await self._answer(message)
                     message = await self._socket.receive()
+                    await self._unread.make_room()
             except Oversized as error:
                 await self._socket.send(_problem(Invalid(str(error))))
         except OSError:
             pass  # It hung up, or stopped reading.
         finally:
-            lobby.leave(cut_off)
             if caller.run:
                 service.broker.runs.end(caller.run)
             if caller.peer:
                 service.processes.part(caller.peer)
-            self._socket.close()
+            self._unread.hang_up(leave)
 
     async def _answer(self, message: bytes) -> None:
         caller, oneway = self._caller, False
@@ -153,6 +160,7 @@ class Conversation:
             reply = _problem(problem)
         try:
             if not oneway:
+                self._unread.sent += len(caller.descriptors)
                 await self._socket.send(reply, caller.descriptors)
         except OSError:
             if caller.undo:

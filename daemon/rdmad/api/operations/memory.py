@@ -31,13 +31,13 @@ async def get_pool(service: Service, caller: Caller, _: NoParameters) -> Pool:
 @operation("FetchSlab")
 async def fetch_slab(service: Service, caller: Caller, which: ById) -> SlabDescriptor:
     """Sends a slab's memfd by SCM_RIGHTS. The daemon keeps no copy, so a second fetch gives other memory."""
-    account = (await caller.process(service)).account
+    account = (holder := await caller.process(service)).account
     slab = account.pool.slabs.get(which.id)
     if not slab:
         raise NotFound(f"the caller has no slab {which.id}")
     # Pages are charged to whoever first touches them, and nobody can take a descriptor back. So memory that the daemon
     # has faulted in would escape every limit, and only goes to those who are under none.
-    is_trusted = account.owner is None and not account.quotas and not slab.fetched
+    is_trusted = service.books.owner_of(holder.uid) is None and not account.quotas and not slab.fetched
     slab.fetched = True
     try:
         caller.descriptors.append(await service.reserve.take() if is_trusted else make_empty_slab())

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 
 from rdmad.api.caller import Caller
 from rdmad.api.operations.table import operation
@@ -43,6 +44,8 @@ async def run_plan(service: Service, caller: Caller, request: PlanRequest) -> Ru
 async def run_report(service: Service, caller: Caller, changes: RunChanges) -> RunLease:
     """For `rdmactl run`: enters what the program has made and freed, and leases what it needs of its quotas."""
     holder, runs = await caller.process(service), service.broker.runs
+    if sum(each.size_bytes for each in changes.regions) > (holder.facts.memlock_bytes or math.inf):
+        holder = await caller.process(service, fresh=True)  # It may have raised its limit.
     runs.report(run := _live_run(caller), changes)
     if any(made.errno for made in changes.made):
         for stage, number in (("create_qp", errno.ENOMEM), ("create_qp", errno.EINVAL)):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from rdmad.client.aio import registration
+from rdmad.client.buffers import is_read_only_mapping
 from rdmad.client.core.remote import MAX_KEYS_PER_WINDOW, Key
 from rdmad.client.grants.pins import Pinned, pin
 from rdmad.client.grants.session import Session
@@ -38,6 +39,8 @@ class KeysOnPath(contextlib.AsyncExitStack):
             parts = self._hold(await pin(self._session, path.queues.domain, view, local | remote, self), 0, len(view))
             return [Key(part.offset, part.address, part.region.rkey) for part in parts]
         # Other peers' QPs are in this domain, so only a window will do.
+        if is_read_only_mapping(view):
+            raise self._no_window("they need memory that could be written, so map the file copy-on-write")
         try:
             if min(len(view), adapter.max_window_bytes) >= adapter.shortest_failed_bind_bytes:
                 raise self._no_window("a bind of this length has failed before")

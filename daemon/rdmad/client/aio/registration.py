@@ -73,6 +73,14 @@ class Registration:
         if pinned := self._pins.pop(domain, None):
             await pinned.let_go(self)
 
+    async def _leave(self, session: Session, private: Domain) -> None:
+        """After a device's last private domain, the shared one holds the buffer's place again."""
+        await self._unpin_in(private)
+        adapter = private.adapter
+        if not (adapter.is_closed or any(domain.adapter is adapter for domain in self._pins)):
+            with contextlib.suppress(Refused):
+                await self._pinned_in(session, adapter.shared_domain, self, STUCK_SECONDS)
+
     async def close(self) -> None:
         """Windows and transfers that use the buffer keep it registered until they end."""
         if not self._process.is_inherited:
@@ -180,7 +188,7 @@ async def borrow(
         pinned = await registration._pinned_in(session, domain, user, STUCK_SECONDS)
     finally:
         if domain.is_private and domain in registration._pins:
-            domain.on_close[registration] = lambda: spawn(registration._unpin_in(domain))
+            domain.on_close[registration] = lambda: spawn(registration._leave(session, domain))
             if path.is_destroyed:
                 domain.on_close[registration]()
     return (pinned, offset) if pinned else None

@@ -16,8 +16,10 @@ def _rule(node: Node) -> Iterator[Finding]:
                 yield Finding("headroom_low", severity, device.name, text, "See who holds them: rdmactl holders", "job")
     status = node.status
     for key, budget in [("sizing.queue_memory", status.queue_memory), ("pool.limit", status.pool)] if status else []:
-        if budget.used_bytes and budget.used_bytes >= OPEN_SHARE * budget.limit_bytes:
-            text = f"{size_text(budget.used_bytes)} of {size_text(budget.limit_bytes)} are in use: new queues shrink."
+        if budget.fullest_ratio >= OPEN_SHARE:
+            whose = "" if budget.used_bytes >= OPEN_SHARE * budget.limit_bytes else ", and most of one user's share"
+            use = f"{size_text(budget.used_bytes)} of {size_text(budget.limit_bytes)}"
+            text = f"{use} are in use{whose}: new queues shrink."
             yield Finding(
                 "budget_low", "warning", key, text, f"Raise {key}, or see who holds it: rdmactl holders", "job"
             )
