@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 LIBRARY := daemon/rdmad/librdmad-run.so
+TRACER := daemon/rdmad/trace.bpf.o
 C_FILES := $(wildcard native/*.[ch] tests/*/*.[ch] benchmarks/*/*.c examples/*.c)
 
 .PHONY: run install dist deb rpm image lock check test test-host test-kernel test-slow test-old-kernel test-rdma-core test-deploy test-adapter soak churn flood bench lint native guest-programs instant-adapter
@@ -90,11 +91,16 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	mkdir -p build && $(PYTHON) native/compiler.py build/warnings.so -Werror
-	clang-format --dry-run --Werror $(C_FILES)
+	$(PYTHON) native/trace/compiler.py build/warnings.o -Werror
+	clang-format --dry-run --Werror $(C_FILES) native/trace/*.[ch]
+	clang-tidy --quiet native/trace/trace.bpf.c -- -target bpfel -std=gnu11 -idirafter /usr/include/$$($(CC) -print-multiarch)
 	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P 2 -I FILE clang-tidy --quiet FILE -- -std=c11 -D_GNU_SOURCE -Inative
 
 # The install compiles it too, but only once, and forgives warnings.
-native: $(LIBRARY)
+native: $(LIBRARY) $(TRACER)
+
+$(TRACER): $(wildcard native/trace/*.[ch]) native/trace/compiler.py
+	$(PYTHON) native/trace/compiler.py $@ -Werror
 
 $(LIBRARY): $(wildcard native/*.[ch]) native/exports.map native/compiler.py
 	$(PYTHON) native/compiler.py $@ -g -Werror
@@ -111,7 +117,7 @@ UNMODIFIED := $(addprefix tests/native/,unmodified.c twins.c pair.c pair.h)
 # Linked in. The sanitizers call dlvsym before they are ready for ours.
 NATIVE := $(filter-out native/lookup.c,$(wildcard native/*.[ch]))
 
-guest-programs: $(LIBRARY) $(addprefix build/guest/,grant verbs_user unmodified unmodified-address unmodified-thread like_nccl quirks.so)
+guest-programs: native $(addprefix build/guest/,grant verbs_user unmodified unmodified-address unmodified-thread like_nccl quirks.so)
 
 build/guest:
 	mkdir -p $@

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.clients import cpu_percent
 from benchmarks.harness import Line
-from rdmad.policy.config import Doctor
+from rdmad.config.settings import Doctor
 from rdmad.server.port_metrics import FAMILIES
 from tests.support.daemon import Daemon
 from tests.support.health import GPU, write_adapter, write_function

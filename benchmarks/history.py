@@ -49,7 +49,7 @@ def main(count: int) -> None:
         started = time.monotonic()
         for first in range(0, count, MAX_TRACES_IN_ONE_REPORT):
             traces = [_trace(number, count) for number in range(first, min(first + MAX_TRACES_IN_ONE_REPORT, count))]
-            root.call("ReportFromRoot", tracing="on", tracing_detail="a benchmark", traces=traces)
+            root.call("ReportFromRoot", tracing={"is_on": True, "detail": "a benchmark"}, traces=traces)
         rate = count / (time.monotonic() - started)
         kept = [daemon.get(f"/v1/{path}limit=1")["total"] for path in ("jobs?state=ended&", "refusals?")]
         growth_bytes = daemon.metric("rdmad_process_resident_memory_bytes") - before_bytes

@@ -66,6 +66,15 @@ groups:
           summary: "The link of {{ $labels.subject }} on {{ $labels.instance }} keeps dropping"
           description: "Reseat or replace the cable."
 
+      # It is off for some seconds at each start.
+      - alert: RdmadTracingOff
+        expr: rdmad_finding{id="tracing_off"}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "rdmad on {{ $labels.instance }} cannot see why programs die, or not fully"
+          description: "rdmactl status on the host says what is missing."
+
       - alert: RdmadLinkErrors
         expr: rdmad_finding{id="errors_rising"}
         for: 15m

@@ -19,7 +19,7 @@ class CannotCompile(Exception):
     """The message says what is missing."""
 
 
-def compile_library(output: Path, *flags: str) -> None:
+def compile_to(output: Path, *flags: str) -> None:
     compiler = shlex.split(f"{os.environ.get('CC', 'cc')} {os.environ.get('CFLAGS', '')}")
     try:
         headers = subprocess.run([*compiler, "-E", "-"], input=b"#include <infiniband/verbs.h>", capture_output=True)
@@ -36,6 +36,6 @@ def compile_library(output: Path, *flags: str) -> None:
 
 if __name__ == "__main__":
     try:
-        compile_library(Path(sys.argv[1]), *sys.argv[2:])
+        compile_to(Path(sys.argv[1]), *sys.argv[2:])
     except CannotCompile as error:
         sys.exit(f"No preload library: {error}")

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 
 import pytest
 
@@ -26,6 +27,11 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name in ("systemd", "cgroup_v1", "rdma_core"):
         return not config.getoption("in_guest") or None
     return (collection_path.name == "kernel") != bool(config.getoption("device")) or None
+
+
+def pytest_configure():
+    # A shell starts background commands with this ignored, and the tests' programs would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

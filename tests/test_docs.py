@@ -12,8 +12,9 @@ import pytest
 
 from rdmad.api.service import Service
 from rdmad.client.core.wire import Frame, Record
-from rdmad.policy.config import Config, ExpectedPorts, Quota, SimulatedDevice
-from rdmad.policy.findings import FINDING_IDS
+from rdmad.config.settings import Config, ExpectedPorts, Quota, SimulatedDevice
+from rdmad.diagnosis.classifier import CATALOGUE
+from rdmad.diagnosis.runner import FINDING_IDS
 from rdmad.protocol.connections import Grant
 from rdmad.protocol.devices import FaultKind, SimulatedGid
 from rdmad.protocol.mads import LeasedMadRequest
@@ -192,6 +193,7 @@ def test_every_metric_is_documented(start_daemon):
         ("fallback-reasons.md", list(Reason)),
         ("api.md", [*LeasedRequest.model_fields, *Grant.model_fields]),
         ("mad-queues.md", list(LeasedMadRequest.model_fields)),
+        ("refusals.md", [name for name, cause in CATALOGUE.items() if cause.rule]),
         ("health.md", FINDING_IDS),
         ("operations.md", re.findall(r"- alert: (\w+)", (ROOT / "config/alerts.yml").read_text())),
         ("simulator.md", [*PROFILES, *get_args(FaultKind)]),

@@ -1,16 +1,31 @@
 """Connections that use RDMA when it is to be had, and TCP when it is not. See docs/library.md."""
 
-from rdmad import testing
-from rdmad.client.aio.connect import connect
-from rdmad.client.aio.connection import Connection, Stats
-from rdmad.client.aio.listener import Listener, listen
-from rdmad.client.aio.mads import MadSubscription, subscribe_mads
-from rdmad.client.aio.registration import Registration, register
-from rdmad.client.aio.windows import Window
-from rdmad.client.core.pieces import Pieces
-from rdmad.protocol.connections import Attempt, Grant
-from rdmad.protocol.errors import AccessError, ConnectionLost, Error, MessageTooLarge, Refused
-from rdmad.protocol.mads import Mad
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rdmad import testing
+    from rdmad.client.public import (
+        AccessError,
+        Attempt,
+        Connection,
+        ConnectionLost,
+        Error,
+        Grant,
+        Listener,
+        Mad,
+        MadSubscription,
+        MessageTooLarge,
+        Pieces,
+        Refused,
+        Registration,
+        Stats,
+        Window,
+        connect,
+        listen,
+        register,
+        subscribe_mads,
+    )
 
 __all__ = [
     "AccessError",
@@ -34,3 +49,18 @@ __all__ = [
     "subscribe_mads",
     "testing",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """The library is loaded at its first use, since rdmad-root and the commands are in this package too."""
+        if name not in __all__:
+            raise AttributeError(f"module 'rdmad' has no attribute {name!r}")
+        if name == "testing":
+            return importlib.import_module("rdmad.testing")
+        return globals().setdefault(name, getattr(importlib.import_module("rdmad.client.public"), name))

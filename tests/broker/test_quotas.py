@@ -4,9 +4,9 @@ import pytest
 
 from rdmad.api.explain import explain
 from rdmad.broker.books import Books
+from rdmad.config.settings import Config
 from rdmad.host.cgroups import Place
 from rdmad.host.process import Facts
-from rdmad.policy.config import Config
 from rdmad.protocol.connections import Request
 from rdmad.protocol.errors import Refused
 from rdmad.protocol.usage import Pin

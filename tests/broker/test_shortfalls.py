@@ -7,7 +7,8 @@ from pathlib import Path
 from hypothesis import settings
 from hypothesis.stateful import invariant
 
-from rdmad.protocol.reasons import ADVICE, Reason
+from rdmad.diagnosis.classifier import CATALOGUE
+from rdmad.protocol.reasons import Reason
 from tests.broker import test_books_property
 
 
@@ -44,5 +45,6 @@ def test_the_manual_has_the_same_words_for_each_reason():
     manual = (Path(__file__).parents[2] / "docs/fallback-reasons.md").read_text(encoding="utf-8")
     without_links = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", manual)
     rows = re.findall(r"^\| `(\w+)` \| (.*) \| (.*) \|$", without_links, re.MULTILINE)
-    assert {reason: (f"{meaning}.", f"{fix}.") for reason, meaning, fix in rows} == ADVICE
-    assert set(ADVICE) == set(Reason)
+    assert {reason: (f"{meaning}.", f"{fix}.") for reason, meaning, fix in rows} == {
+        reason: (CATALOGUE[reason].meaning, CATALOGUE[reason].fix) for reason in Reason
+    }

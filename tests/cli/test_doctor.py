@@ -3,14 +3,15 @@ import threading
 
 import pytest
 
-from rdmad.api import holder_views
+from rdmad.config.settings import Doctor
+from rdmad.diagnosis.checks import cgroups, memlock
+from rdmad.diagnosis.snapshot import Host, Snapshot
 from rdmad.host import launchers
 from rdmad.host.cgroups import Place
 from rdmad.host.process import Facts
+from rdmad.monitor import holder_views, host_readers
 from rdmad.monitor.census import Entry, Sighting
-from rdmad.monitor.checks import cgroups, memlock
-from rdmad.monitor.checks.node import LIVE, Node, Roots
-from rdmad.policy.config import Doctor
+from rdmad.monitor.host_readers import LIVE, Roots
 from tests.support import forked
 from tests.support.daemon import device
 from tests.support.sysfs import write_device, write_tree
@@ -24,9 +25,11 @@ def doctor(*arguments):
     return done.returncode, [(each["id"], each["subject"]) for each in json.loads(done.stdout)["findings"]]
 
 
-def judge(**facts):
+def judge(unit_limits=None, **facts):
     holders = [holder_views.holder(Entry(1, "pid:7", None, Sighting(1, 7, Facts(command="train", **facts))))]
-    return list(memlock.CHECK.rule(Node(0, Doctor(), Roots(), [], holders=holders)))
+    return list(
+        memlock.CHECK.rule(Snapshot(0, Doctor(), [], Host(unit_memlock_bytes=unit_limits or {}), holders=holders))
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,9 +41,8 @@ def judge(**facts):
         ("/user.slice/session-1.scope", {}, "LimitMEMLOCK=infinity on the parent unit"),
     ],
 )
-def test_the_advice_for_a_low_memlock_limit_names_the_unit_that_sets_it(monkeypatch, cgroup, unit_limits, words):
-    monkeypatch.setattr(launchers, "memlock_bytes_of_units", lambda units: unit_limits)
-    (finding,) = judge(memlock_limit_bytes=65536, place=Place((cgroup,), (cgroup,)))
+def test_the_advice_for_a_low_memlock_limit_names_the_unit_that_sets_it(cgroup, unit_limits, words):
+    (finding,) = judge(unit_limits, memlock_limit_bytes=65536, place=Place((cgroup,), (cgroup,)))
     assert not finding.makes_unfit
     assert (finding.id, finding.severity, "64 KiB" in finding.evidence, words in finding.fix) == (
         "memlock_low",
@@ -56,7 +58,9 @@ def test_a_limit_that_does_not_bind_is_no_finding():
 
 def test_a_launcher_with_a_low_limit_is_a_warning(monkeypatch):
     monkeypatch.setattr(launchers, "running", lambda names: [("slurmd", 8 << 20), ("crio", None)])
-    findings = memlock.CHECK.rule(Node(0, Doctor(), LIVE, ["a device"]))
+    node = Snapshot(0, Doctor(), ["a device"])
+    node.host = Host(launcher_memlock_bytes=host_readers.launcher_memlock_bytes(LIVE, node))
+    findings = memlock.CHECK.rule(node)
     assert [each[:3] for each in findings] == [("memlock_low", "warning", "slurmd")]
 
 
@@ -65,7 +69,8 @@ def test_a_cgroup_that_is_filling_up(tmp_path, used, found):
     files = {"max": "hca_handle=max hca_object=10", "current": f"hca_handle=1 hca_object={used}"}
     tree = {f"fs/cgroup/a.slice/rdma.{name}": f"mlx5_0 {text}" for name, text in files.items()}
     write_tree(tmp_path, tree | {"fs/cgroup/cgroup.subtree_control": "rdma", "fs/cgroup/cgroup.controllers": "rdma"})
-    assert [each.severity for each in cgroups.CHECK.rule(Node(0, Doctor(), Roots(tmp_path), []))] == found
+    node = Snapshot(0, Doctor(), [], Host(cgroup_limits=host_readers.cgroup_limits(Roots(tmp_path), None)))
+    assert [each.severity for each in cgroups.CHECK.rule(node)] == found
 
 
 def test_a_lost_adapter_fails_and_an_uncabled_port_does_not(tmp_path):

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from rdmad.diagnosis.checks.memlock import LAUNCHER_FIXES
 from rdmad.host import launchers, pods
 from rdmad.host.process import Facts
-from rdmad.monitor.checks.memlock import LAUNCHER_FIXES
 from tests.support.daemon import BIN, device, environment, eventually
 
 POD = "12345678-1234-1234-1234-123456789abc"

@@ -10,7 +10,7 @@ import tomllib
 from pathlib import Path
 
 from rdmad.api.service import Service
-from rdmad.policy.config import Config
+from rdmad.config.settings import Config
 from rdmad.server.lobby import Lobby
 from rdmad.server.members import Members
 from rdmad.server.varlink_front import Conversation

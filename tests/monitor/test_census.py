@@ -1,7 +1,7 @@
 import subprocess
 from collections import Counter
 
-from rdmad.api import holder_views
+from rdmad.monitor import holder_views
 from rdmad.monitor.census import Census
 from tests.support.bench import Bench
 from tests.support.daemon import device

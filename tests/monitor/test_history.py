@@ -9,9 +9,10 @@ import tracemalloc
 
 import pytest
 
+from rdmad.broker.root_link import RootLink
+from rdmad.diagnosis.checks import refusals as refusals_check
 from rdmad.host.history_file import HistoryFile
-from rdmad.monitor import history, jobs, refusals
-from rdmad.monitor.checks import refusals as refusals_check
+from rdmad.monitor import history, incidents, jobs
 from rdmad.monitor.monitor import Monitor
 from rdmad.policy.steady_clock import SteadyClock
 from rdmad.protocol.traces import Trace
@@ -34,7 +35,7 @@ def refusal(pid, job=1, uid=0, age_seconds=0, **more):
 
 @contextlib.asynccontextmanager
 async def monitoring(folder):
-    monitor = Monitor(Bench().broker, folder)
+    monitor = Monitor(broker := Bench().broker, RootLink(broker.books), folder)
     task = asyncio.create_task(monitor.run(asyncio.Event()))
     await monitor.loaded.wait()
     await asyncio.sleep(0)
@@ -47,7 +48,7 @@ async def monitoring(folder):
 
 
 def kept(monitor):
-    return [(each.item.pid, each.item.count) for each in monitor.refusals.of_job(None)]
+    return [(each.item.pid, each.item.count) for each in monitor.incidents.of_job(None)]
 
 
 async def test_repeats_are_one_record_and_old_ones_go(tmp_path, monkeypatch):
@@ -105,8 +106,8 @@ async def test_a_history_that_cannot_be_opened_at_first_is_tried_again_and_joine
 
 async def test_neither_a_user_nor_a_job_pushes_out_anothers(tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "MAX_JOBS", 50)
-    monkeypatch.setattr(refusals, "MAX_REFUSALS", 50)
-    monkeypatch.setattr(refusals, "MAX_REFUSALS_OF_ONE_JOB", 10)
+    monkeypatch.setattr(incidents, "MAX_INCIDENTS", 50)
+    monkeypatch.setattr(incidents, "MAX_INCIDENTS_OF_ONE_JOB", 10)
     async with monitoring(tmp_path) as monitor:
         monitor.add(refusal(1, job=1, uid=0))
         for pid in range(2, 500):
@@ -120,22 +121,22 @@ async def test_neither_a_user_nor_a_job_pushes_out_anothers(tmp_path, monkeypatc
 
 
 async def test_users_who_share_a_unit_do_not_push_each_other_out(monkeypatch):
-    monkeypatch.setattr(refusals, "MAX_REFUSALS_OF_ONE_JOB", 3)
+    monkeypatch.setattr(incidents, "MAX_INCIDENTS_OF_ONE_JOB", 3)
     async with monitoring(None) as monitor:
         for pid, uid in enumerate([1, 2, 2, 2, 2, 2], 1):
             monitor.add(refusal(pid, uid=uid))
-        assert [each.item.pid for each in monitor.refusals.of_job("slurm:1")] == [1, 4, 5, 6]
+        assert [each.item.pid for each in monitor.incidents.of_job("slurm:1")] == [1, 4, 5, 6]
 
 
 async def test_a_holders_report_marks_a_refusal_as_handled_whichever_comes_first():
     async with monitoring(None) as monitor:
         monitor.add(refusal(1))
         for pid in (1, 2):
-            monitor.refusals.note_report(Bench().holder(pid), "register", 12)
-        monitor.refusals.note_report(Bench().holder(3), "create_qp", 12)
+            monitor.incidents.note_report(Bench().holder(pid), "register", 12)
+        monitor.incidents.note_report(Bench().holder(3), "create_qp", 12)
         monitor.add(refusal(2))
         monitor.add(refusal(3))
-        assert [each.item.handled for each in monitor.refusals.of_job(None)] == [True, True, False]
+        assert [each.item.handled for each in monitor.incidents.of_job(None)] == [True, True, False]
 
 
 @pytest.fixture
@@ -162,7 +163,7 @@ async def test_a_disk_that_hangs_costs_no_memory_and_catches_up(tmp_path, monkey
         snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, history.__file__)])
         return sum(each.size for each in snapshot.traces)
 
-    monkeypatch.setattr(refusals, "MAX_REFUSALS", 3)
+    monkeypatch.setattr(incidents, "MAX_INCIDENTS", 3)
     async with monitoring(tmp_path) as monitor:
         monitor.add(refusal(1))
         await until(lambda: disk.writes)
@@ -271,12 +272,12 @@ async def test_without_a_usable_folder_it_goes_on_in_memory_and_says_so(tmp_path
 async def test_processes_that_were_only_counted_give_no_finding_if_the_named_ones_went_on(tmp_path):
     def subjects():
         return {
-            each.subject for each in refusals_check.refusals((one.item for one in monitor.refusals.of_job(None)), 0)
+            each.subject for each in refusals_check.refusals((one.item for one in monitor.incidents.of_job(None)), 0)
         }
 
     async with monitoring(tmp_path) as monitor:
         monitor.add(refusal(1))
         monitor.add(Trace(time=time.time(), uid=0, call="ibv_reg_mr", errno="ENOMEM", count=64))
         assert subjects() == {"slurm:1", "uid:0"}
-        monitor.refusals.note_report(Bench().holder(1), "register", errno.ENOMEM)
+        monitor.incidents.note_report(Bench().holder(1), "register", errno.ENOMEM)
         assert subjects() == set()

@@ -7,9 +7,10 @@ import pytest
 from pyroute2.ethtool import ioctl
 
 from rdmad.api.service import Service
+from rdmad.config.settings import Config
 from rdmad.host.pauses import PauseCounters
+from rdmad.monitor.host_readers import Roots
 from rdmad.monitor.readings import Readings
-from rdmad.policy.config import Config
 from tests.support.health import brief, judge, node_of
 from tests.support.scrapes import scrape
 from tests.support.sysfs import write_device
@@ -34,8 +35,7 @@ def statistics(monkeypatch):
 
 async def after_a_minute(root, statistics, rises):
     write_device(root, "a", **{"ports/1/gid_attrs/ndevs/1": "eth0"})
-    node, readings = await node_of(root), Readings()
-    node.devices = [each.model_copy(update={"index": 1}) for each in node.devices]
+    node, readings = await node_of(root, index=1), Readings(Roots(root))
     statistics |= dict.fromkeys(rises, 0)
     await readings.take(node)
     readings.pauses["a/1"].read_at = readings.pauses["a/1"].first_read_at = readings.pauses["a/1"].read_at - 60

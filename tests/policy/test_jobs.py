@@ -1,7 +1,7 @@
 import pytest
 
-from rdmad.policy.advice import memlock_fix
-from rdmad.policy.jobs import job_of, short_id
+from rdmad.diagnosis.advice import memlock_fix
+from rdmad.protocol.identity import job_of, short_id
 
 POD = "12345678-1234-1234-1234-123456789abc"
 SLICE = f"/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{POD.replace('-', '_')}.slice"

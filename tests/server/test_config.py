@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from rdmad.policy.config import Size
+from rdmad.config.settings import Size
 from rdmad.server.config_file import ConfigError, load
 from tests.support import forked
 from tests.support.daemon import BIN

@@ -85,7 +85,7 @@ def test_an_excluded_device_is_never_read(tmp_path):
     code = """
 import asyncio, pathlib, sys
 from rdmad.api.service import Service
-from rdmad.policy.config import Config
+from rdmad.config.settings import Config
 from tests.support.scrapes import scrape
 sys.addaudithook(lambda event, given: event in ("open", "os.listdir") and print(given[0]))
 async def main():

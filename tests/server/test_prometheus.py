@@ -56,6 +56,7 @@ STORIES = {
     "RdmadDeviceResting": {"rdmad_device_resting": ("0x20 1x9", "0x29 1")},
     "RdmadLinkFlapping": {finding("link_flapping"): ("1x30", "1x20 stale")},
     "RdmadLinkErrors": {finding("errors_rising", "a/1", "warning"): ("1x30", "_x25 1x5")},
+    "RdmadTracingOff": {finding("tracing_off", "rdmad", "warning"): ("1x30", "_x25 1x5")},
     "RdmadCallsRefused": {"rdmad_refusals_total": ("0x25 3x4", "3x30")},
     "RdmadDeviceNearlyFull": {
         "rdmad_device_objects": ("95x30", "95x30"),

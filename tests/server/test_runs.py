@@ -2,6 +2,7 @@
 
 import pytest
 
+from rdmad.broker.root_link import RootLink
 from rdmad.monitor.monitor import Monitor
 from rdmad.protocol.traces import Trace
 from tests.support.bench import Bench
@@ -126,10 +127,10 @@ def test_a_providers_own_refusal_is_recorded_for_the_caller(start_daemon, errno,
 
 @pytest.mark.parametrize("order", ["kernel own", "own kernel", "own kernel kernel own"])
 async def test_a_failure_that_the_kernel_and_the_program_both_tell_of_counts_once(order):
-    monitor = Monitor(Bench().broker, None)
+    monitor = Monitor(broker := Bench().broker, RootLink(broker.books), None)
     trace = Trace(time=1e12, pid=5, uid=5, vouched_cgroups=["/slurm/job_1"], call="ibv_create_qp", errno="ENOMEM")
     for source in order.split():
         monitor.add(trace) if source == "kernel" else monitor.add_own(trace, None, could_be_elastic=True)
-    monitor.refusals.note_report(Bench().holder(5), "create_qp", 12)
-    (kept,), count = monitor.refusals.of_job(None), order.count("own")
+    monitor.incidents.note_report(Bench().holder(5), "create_qp", 12)
+    (kept,), count = monitor.incidents.of_job(None), order.count("own")
     assert (kept.item.count, kept.item.handled, monitor.jobs.named("1")[0].refusals) == (count, False, count)

@@ -12,7 +12,8 @@ import subprocess
 
 import pytest
 
-from rdmad.protocol.reasons import ADVICE, Reason
+from rdmad.diagnosis.classifier import CATALOGUE
+from rdmad.protocol.reasons import Reason
 from tests.server.test_runs import NOTHING, joined, made
 from tests.support.daemon import PATIENCE_SECONDS, device, eventually
 
@@ -244,7 +245,7 @@ def test_a_fallback_is_told_in_the_words_of_the_manual(start_daemon, browser):
     daemon.fault("sim0", "fail_create", count=3)
     daemon.open(holder="latecomer")
     browser.visit(daemon)
-    meaning, fix = map(shown, ADVICE[Reason.NO_MEMORY])
+    meaning, fix = map(shown, CATALOGUE[Reason.NO_MEMORY][1:3])
     for section in ("#shortfalls", "#fallbacks"):
         assert f"{meaning} Fix: {fix}" in browser.text(section)
         assert "ENOMEM" not in browser.text(section)

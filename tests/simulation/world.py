@@ -16,7 +16,7 @@ from pathlib import Path
 
 from rdmad.broker.storage import start
 from rdmad.broker.storage.journal import open_books
-from rdmad.policy.config import Config
+from rdmad.config.settings import Config
 from rdmad.policy.credits import Credits
 from rdmad.policy.mad_queue import HostBudget, MadQueue, Message
 from rdmad.protocol.connections import Confirmation, RefusalReport, Request

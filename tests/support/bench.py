@@ -7,8 +7,8 @@ from pydantic_core import to_json
 
 from rdmad.api import views
 from rdmad.broker.broker import Broker
+from rdmad.config.settings import Config
 from rdmad.devices.simulated import Simulator
-from rdmad.policy.config import Config
 from rdmad.protocol.connections import SLAB_BYTES, Confirmation, Grant, RefusalReport, Request
 from rdmad.protocol.devices import Fault
 

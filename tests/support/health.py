@@ -5,10 +5,11 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 from rdmad.cli.doctor import evidence
-from rdmad.monitor.checks import every
-from rdmad.monitor.checks.node import Pace
-from rdmad.policy.config import Config
-from rdmad.policy.findings import adjusted
+from rdmad.cli.doctor.examination import read_host
+from rdmad.config.settings import Config
+from rdmad.diagnosis import runner
+from rdmad.diagnosis.findings import adjusted
+from rdmad.monitor.host_readers import OF_THE_NODE, Roots
 from tests.support.sysfs import write_device, write_tree
 
 INFINIBAND = {"ports/1/link_layer": "InfiniBand", "ports/1/rate": "200 Gb/sec (4X HDR)", "ports/1/sm_lid": "0x1"}
@@ -16,20 +17,22 @@ GPU = {"class": "0x030200", "vendor": "0x10de"}
 DOWN = {"ports/1/state": "1: DOWN", "ports/1/phys_state": "2: Polling"}
 
 
-async def node_of(root, config=""):
+async def node_of(root, config="", *, index=None, **other_roots):
+    """`index` makes its devices seem to be the kernel's own."""
     with ThreadPoolExecutor(1) as threads:
-        return await evidence.from_sysfs(Config.model_validate(tomllib.loads(config)), root, threads, 60)
+        node = await evidence.from_sysfs(Config.model_validate(tomllib.loads(config)), root, threads, 60)
+    node.devices = [each.model_copy(update={"index": index, "usable": False}) for each in node.devices]
+    await read_host(node, Roots(root, **other_roots), OF_THE_NODE, 60)
+    return node
 
 
 def judge(node):
     """No check may fail."""
     node.now = time.time()
-    findings, left_out = every.joined(
-        every.run(check, node) for check in every.CHECKS if check.pace is not Pace.WHEN_ASKED
-    )
+    findings, left_out = runner.run(node)
     assert not [each for each in left_out if each.why.startswith("it failed")]
     assert all(each.fix and each.evidence for each in findings)
-    return adjusted(findings, node.expected.ignore, node.expected.severity)
+    return adjusted(findings, node.expected)
 
 
 def brief(findings):

@@ -4,7 +4,9 @@
 //   verbs_user threads       makes a QP on a thread that stays and on one that ends, and waits for its input to end
 //   verbs_user tries         fails to make a QP as libfabric does on purpose, and then one that is too deep
 //   verbs_user srq           fails to make an SRQ that is too deep
+//   verbs_user failures      fails in each kind of call that is decoded, with the figures of tests/root/test_uverbs.py
 //   verbs_user time COUNT    for each line of input, prints the µs to make a QP, and to register 64 KiB and 1 MiB
+#include <arpa/inet.h>
 #include <infiniband/verbs.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -69,6 +71,41 @@ static void time_calls(long count)
 	(void)fflush(stdout);
 }
 
+static void fail_in_each_call(struct ibv_context *context)
+{
+	struct ibv_qp_cap cap = {2000001, 2000002, 3, 4, 55};
+	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1};
+	struct ibv_ah_attr path = {.is_global = 1, .port_num = 1, .grh = {.sgid_index = 77, .hop_limit = 64}};
+	struct ibv_qp *qp = make_qp();
+	void *unmapped = (void *)0x1100; // NOLINT(performance-no-int-to-ptr)
+
+	ibv_reg_mr(pd, unmapped, 12345, IBV_ACCESS_LOCAL_WRITE);
+	ibv_create_cq(context, 40001, NULL, NULL, 0);
+	ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){.cqe = 40002});
+	ibv_resize_cq(cq, 40003);
+	ibv_create_qp(pd, &(struct ibv_qp_init_attr){.send_cq = cq, .recv_cq = cq, .cap = cap, .qp_type = IBV_QPT_RC});
+	cap.max_send_wr += 10;
+	ibv_create_qp_ex(context, &(struct ibv_qp_init_attr_ex){.send_cq = cq,
+								.recv_cq = cq,
+								.cap = cap,
+								.qp_type = IBV_QPT_RC,
+								.comp_mask = IBV_QP_INIT_ATTR_PD |
+									     IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+								.pd = pd,
+								.send_ops_flags = IBV_QP_EX_WITH_SEND});
+	ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {.max_wr = 2000003, .max_sge = 2}});
+	ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS);
+	inet_pton(AF_INET6, "::ffff:192.0.2.9", &path.grh.dgid);
+	attr = (struct ibv_qp_attr){
+		.qp_state = IBV_QPS_RTR, .path_mtu = IBV_MTU_1024, .dest_qp_num = 99, .ah_attr = path};
+	ibv_modify_qp(qp, &attr,
+		      IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+			      IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+	ibv_create_ah(pd, &path);
+	ibv_destroy_cq(cq);
+	ibv_dealloc_pd(pd);
+}
+
 int main(int argc, char **argv)
 {
 	struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[0]);
@@ -93,6 +130,8 @@ int main(int argc, char **argv)
 		ibv_create_qp(pd, &wanted);
 		wanted.cap = (struct ibv_qp_cap){1 << 21, 1, 1, 1, 0};
 		return !ibv_create_qp(pd, &wanted);
+	} else if (!strcmp(argv[1], "failures")) {
+		fail_in_each_call(context);
 	} else if (!strcmp(argv[1], "srq")) {
 		return !ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {.max_wr = 1 << 21, .max_sge = 1}});
 	} else {

@@ -2,35 +2,33 @@
 
 import functools
 import heapq
-from importlib.metadata import version
 from typing import Annotated
 
 from rdmad.broker.broker import Broker
-from rdmad.broker.records import BookedDevice, Booking, Placement
+from rdmad.broker.records import MAX_WANTS_SHARED, Booking, Placement, Wants
 from rdmad.broker.states import SHOWN_AS, State
 from rdmad.host.slabs import Reserve
 from rdmad.policy.ladder import Rung
 from rdmad.policy.partitions import pkey_index
 from rdmad.policy.rights import Rights
-from rdmad.protocol import devices, usage
+from rdmad.protocol import usage
 from rdmad.protocol.base import MAX_PAGE_ITEMS
 from rdmad.protocol.connections import SLAB_BYTES, Grant
 from rdmad.protocol.reasons import HALVING_REASONS
-from rdmad.verbs.interface import NO_SIZE_LIMIT
 
-VERSION = version("rdmad")
 MAX_TEXTS_SHARED = 1024
 
 # A Grant's fields, not checked again: building and writing out the model would take as long as the ladder does.
 GrantFields = Annotated[dict[str, object], Grant]
-_NO_QP: GrantFields = dict.fromkeys(Grant.model_fields) | {
-    "transport": "rdma",
-    "simulated": False,
-    "other_ports": 0,
-    "has_failed_peer": False,
-    "gid_stale": False,
-    "elastic": False,
-}
+
+
+@functools.lru_cache(MAX_WANTS_SHARED)
+def _without_qp(wants: Wants) -> GrantFields:
+    """A field that a grant has even on TCP is the request's own, where that has one of the same name."""
+    return {
+        name: None if field.is_required() or field.default is None else wants.as_fields.get(name, field.default)
+        for name, field in Grant.model_fields.items()
+    } | {"transport": "rdma"}
 
 
 def _attempt(device_name: str, rung: Rung, refused: str | None) -> dict[str, object]:
@@ -71,10 +69,8 @@ def grant(booking: Booking, state: str | None = None) -> GrantFields:
     wants, placement = booking.wants, booking.placement
     if placement and booking.state is State.REPORTED:
         return _reported(booking, placement)
-    fields = _NO_QP.copy()
+    fields = _without_qp(wants).copy()
     fields["id"], fields["holder"], fields["state"] = booking.id, booking.holder.name, state or SHOWN_AS[booking.state]
-    fields["traffic_class"], fields["service_level"] = wants.traffic_class, wants.service_level
-    fields["pooled"], fields["block_size"] = wants.pooled, wants.block_size
     fields["detail"], fields["attempts"] = detail(booking), attempts(booking)
     extents: list[dict[str, object]] = []
     fields["extents"] = extents
@@ -106,64 +102,20 @@ def _reported(qp: Booking, made: Placement) -> GrantFields:
     text += f" It is elastic, and the program sees {asked.rung}." * (made.rung != asked.rung)
     text += f" Its {asked.inline} inline bytes are copied." * (made.inline != asked.inline)
     refused = [_attempt(found.name, asked.rung, qp.cause.reason.value)] if qp.cause else []
-    return _NO_QP | {
+    return _without_qp(asked) | {
         "id": qp.id,
         "holder": qp.holder.name,
         "state": "active",
         "simulated": found.simulated,
         "device": found.name,
         "device_id": found.id,
-        "traffic_class": 0,
-        "service_level": 0,
         **made.rung._asdict(),
         "inline": made.inline,
         "elastic": qp.is_elastic,
-        "pooled": False,
-        "block_size": 0,
         "extents": [],
         "detail": text,
         "attempts": [*refused, _attempt(found.name, made.rung, None)],
     }
-
-
-def _if_limited(size_bytes: int) -> int | None:
-    return size_bytes if size_bytes < NO_SIZE_LIMIT else None
-
-
-def device(broker: Broker, booked: BookedDevice) -> devices.Device:
-    found = booked.device
-    why = broker.devices.why_unusable(found) or ("it keeps failing, and is being rested" if booked.rests else None)
-    return devices.Device(
-        name=found.name,
-        id=found.id,
-        index=found.kernel_index,
-        guid=found.guid,
-        driver=found.driver,
-        simulated=found.simulated,
-        illustrative=list(found.profile.illustrative) if found.simulated else [],
-        numa_node=found.numa_node,
-        virtual_function=found.virtual_function,
-        usable=why is None,
-        unusable_because=why,
-        max_qp=found.limits.max_qp,
-        max_mr=found.limits.max_mr,
-        qps=found.account.qps + found.account.unmanaged_qps,
-        mrs=found.account.mrs + found.account.unmanaged_mrs,
-        max_send_wr=found.probed.max_send_wr,
-        max_recv_wr=found.probed.max_recv_wr,
-        max_inline=found.probed.max_inline,
-        windows=found.probed.windows,
-        max_mr_bytes=_if_limited(found.limits.max_mr_bytes),
-        max_window_bytes=_if_limited(found.profile.max_window_bytes),
-        connections=booked.connections,
-        setups_in_flight=len(booked.gate.in_flight),
-        setups_waiting=booked.gate.waiting,
-        queue_bytes=found.account.queue_bytes,
-        registrations=found.account.mrs,
-        ports=list(found.ports.values()),
-        stall=found.stall,
-        cabling=found.cabling,
-    )
 
 
 def pool(broker: Broker, reserve: Reserve, rights: Rights, holders: int = MAX_PAGE_ITEMS) -> usage.Pool:

@@ -6,23 +6,23 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from rdmad.broker.events import Events
-from rdmad.broker.records import BookedDevice, Booking, Holder, Placement, Wants, identity_of, wants_filler
+from rdmad.broker.records import BookedDevice, Booking, Holder, Placement, Wants, wants_filler
 from rdmad.broker.shortfalls import Shortfalls
 from rdmad.broker.states import TRANSITIONS, Change, State
+from rdmad.config.settings import Config
 from rdmad.devices.placement import Hints
-from rdmad.host.database import PortDowns
 from rdmad.host.process import Facts
-from rdmad.policy.config import Config
 from rdmad.policy.deadlines import Deadlines
 from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import HolderAccount, Holding, Ledger
 from rdmad.policy.paths import Paths
 from rdmad.policy.pool import Slab
-from rdmad.policy.quotas import Identity, Quota, matches
+from rdmad.policy.quotas import Quota
 from rdmad.policy.shares import Owner, Shares
 from rdmad.policy.spare_qps import MAX_SPARE_QPS, SHARED_SHORTAGES
 from rdmad.protocol.errors import Unavailable
 from rdmad.protocol.events import Event
+from rdmad.protocol.identity import Identity
 from rdmad.protocol.reasons import Reason
 
 MAX_CONNECTIONS = 1_000_000
@@ -31,6 +31,7 @@ SPARE_SLAB_SECONDS = 5
 
 _INTERRUPTED = State.INTERRUPTED
 
+PortDowns = dict[tuple[str, int], float]  # When each last went down, by its device's id and its number.
 Due = (
     tuple[Literal["lease", "offer", "wait", "spare_qp"], Booking]
     | tuple[Literal["spare_slabs"], Holder]
@@ -135,8 +136,8 @@ class Books:
     def quotas_of(self, holder: Holder) -> tuple[Quota, ...]:
         if not self.quotas:
             return ()
-        who = Identity(holder.name) if holder.pid is None else identity_of(holder.facts)._replace(uid=holder.uid)
-        return tuple(quota.share_of(who) for quota in self.quotas if matches(quota.settings, who))
+        who = Identity(holder.name) if holder.pid is None else holder.facts.identity._replace(uid=holder.uid)
+        return tuple(quota.share_of(who) for quota in self.quotas if quota.settings.covers(who))
 
     def learn(self, holder: Holder, facts: Facts) -> None:
         """A process may have moved to another cgroup, or dropped its privileges."""

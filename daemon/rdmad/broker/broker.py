@@ -11,11 +11,11 @@ from rdmad.broker.records import Booking, Client, Holder, Placement
 from rdmad.broker.runs import Runs
 from rdmad.broker.states import State
 from rdmad.broker.walks import Walks
+from rdmad.config.settings import Config
 from rdmad.devices.placement import Hints, with_reach
 from rdmad.devices.pool import DevicePool
-from rdmad.policy.config import Config
+from rdmad.diagnosis.classifier import refusal_of
 from rdmad.policy.gids import Route
-from rdmad.policy.ladder import classify_report
 from rdmad.policy.ledger import Pinned
 from rdmad.protocol.connections import Confirmation, RefusalReport, Request
 from rdmad.protocol.errors import Conflict, Invalid, NotFound, Refused, Unavailable
@@ -163,7 +163,7 @@ class Broker:
                 return Refusal(Reason.NO_MEMORY, report.detail or "the holder refused the offer, and gave no cause")
             return Refusal(Reason.DEVICE_ERROR, report.detail or "the holder left RDMA, and gave no cause")
         facts = booking.holder.facts
-        return classify_report(report.errno, report.stage or "create_qp", facts.pinned_bytes, facts.memlock_bytes)
+        return refusal_of(report.errno, report.stage or "create_qp", facts.pinned_bytes, facts.memlock_bytes)
 
     def _release_for_walk(self, booking: Booking) -> None:
         """Gives up the QP but not the setup slot, which the next rung needs."""
@@ -292,9 +292,7 @@ class Broker:
 
     def pin_failed(self, holder: Holder, failure: PinFailure) -> Refusal:
         facts = holder.facts
-        refusal = classify_report(
-            failure.errno, "register", facts.pinned_bytes, facts.memlock_bytes, failure.size_bytes
-        )
+        refusal = refusal_of(failure.errno, "register", facts.pinned_bytes, facts.memlock_bytes, failure.size_bytes)
         self._note_pin_refusal(holder, refusal)
         return refusal
 

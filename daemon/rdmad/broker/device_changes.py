@@ -1,11 +1,10 @@
 """What becomes of connections when a device or a port changes."""
 
 import functools
-from dataclasses import replace
 
 from rdmad.broker import health
 from rdmad.broker.books import Books
-from rdmad.broker.records import BookedDevice, Booking
+from rdmad.broker.records import BookedDevice, Booking, Wants
 from rdmad.broker.states import Change, State
 from rdmad.broker.walks import Walks
 from rdmad.devices.device import Device
@@ -48,7 +47,7 @@ class DeviceChanges:
     def device_renamed(self, device: Device, old_name: str) -> None:
         booked = self._books.devices[device.id]
         # Connections that shared their wants go on sharing them, so that each is encoded only once.
-        renamed = functools.cache(functools.partial(replace, device=device.name))
+        renamed = functools.cache(lambda wants: Wants(**wants.as_fields | {"device": device.name}))
         for booking in self._books.bookings.values():
             if booking.wants.device == old_name:
                 booking.wants = renamed(booking.wants)

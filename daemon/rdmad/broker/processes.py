@@ -8,7 +8,7 @@ import asyncio
 import os
 import resource
 import select
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 
 from rdmad.broker.broker import Broker
 from rdmad.broker.records import Holder
+from rdmad.broker.root_link import RootLink
 from rdmad.host import linux
 from rdmad.host.process import Credentials, Facts, read_facts, user_name
 from rdmad.protocol.errors import Forbidden, Unavailable
@@ -65,9 +66,9 @@ def read_facts_as(uid: int, pid: int) -> Facts:
 
 
 class Processes:
-    def __init__(self, broker: Broker, raise_memlock: Callable[[int, Facts], Awaitable[bool]]) -> None:
+    def __init__(self, broker: Broker, root: RootLink) -> None:
         self._broker, self._books = broker, broker.books
-        self._raise_memlock = raise_memlock
+        self._root = root
         self._by_pid: dict[int, Process] = {}
         self._threads: WeakValueDictionary[int | None, asyncio.Semaphore] = WeakValueDictionary()
         self._books.max_processes = min(self._books.max_processes, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
@@ -105,7 +106,7 @@ class Processes:
         if known and not fresh and self._books.clock() < process.fresh_until and peer.owns(known):
             return known
         facts = await self._read(peer, process)
-        if await self._raise_memlock(peer.pid, facts):
+        if await self._root.raise_memlock(peer.pid, facts):
             facts = await self._read(peer, process)
         return self._learn(process, facts)
 

@@ -7,16 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rdmad.broker.states import GRANT_STATES, SHOWN_AS, State
+from rdmad.config.settings import Sizing
 from rdmad.devices.device import Device
 from rdmad.devices.placement import Hints
 from rdmad.host.process import Facts
 from rdmad.policy.admission import Gate
-from rdmad.policy.config import Sizing
-from rdmad.policy.jobs import job_of
 from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import HolderAccount, Holding
 from rdmad.policy.paths import Known
-from rdmad.policy.quotas import Identity
 from rdmad.protocol.connections import Request
 from rdmad.protocol.devices import Gid
 from rdmad.protocol.reasons import Reason, Refusal
@@ -25,24 +23,33 @@ from rdmad.protocol.usage import ShortfallKind
 MAX_WANTS_SHARED = 1024
 
 
-@dataclass(slots=True, frozen=True, eq=False)
-class Wants:
+class Wants(Request):
     """A request with the config's defaults filled in. Most connections ask for the same, and share one."""
 
-    device: str | None
-    rung: Rung
-    floor: Rung
-    inline: int
-    min_inline: int
-    pooled: bool
-    block_size: int
-    send_sge: int
-    recv_sge: int
+    send_wr: int
+    recv_wr: int
+    min_send_wr: int
+    min_recv_wr: int
     traffic_class: int
     service_level: int
-    fallback: bool
-    will_confirm: bool
-    pkey: int | None
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    @functools.cached_property
+    def rung(self) -> Rung:
+        return Rung(self.send_wr, self.recv_wr)
+
+    @functools.cached_property
+    def floor(self) -> Rung:
+        return Rung(self.min_send_wr, self.min_recv_wr)
+
+    @functools.cached_property
+    def as_fields(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"peer"})
 
 
 _FIELDS_WANTED = tuple(name for name in Request.model_fields if name != "peer")
@@ -55,16 +62,9 @@ def wants_filler(defaults: Sizing) -> Callable[[Request], Wants]:
     @functools.lru_cache(MAX_WANTS_SHARED)
     def fill(*values: Any) -> Wants:
         given = {name: value for name, value in zip(_FIELDS_WANTED, values, strict=True) if value is not None}
-        asked = {"device": None, **defaults.model_dump(include=set(_FIELDS_WANTED)), **given}
-        rung = Rung(asked.pop("send_wr"), asked.pop("recv_wr"))
-        return Wants(rung=rung, floor=Rung(asked.pop("min_send_wr"), asked.pop("min_recv_wr")), **asked)
+        return Wants(**defaults.model_dump(include=set(_FIELDS_WANTED)) | given)
 
     return lambda request: fill(*_values_wanted(vars(request)))
-
-
-def identity_of(facts: Facts) -> Identity:
-    job = job_of(facts.place.vouched)
-    return Identity(None, facts.uid, facts.user, facts.place.paths, job.id if job else None)
 
 
 @dataclass(slots=True, eq=False)

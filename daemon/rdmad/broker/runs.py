@@ -52,18 +52,10 @@ def _price(profile: Profile, asked: AskedCaps, size: Size) -> Price:
 
 @functools.lru_cache(MAX_WANTS_SHARED)
 def _wants(asked: AskedCaps) -> Wants:
-    rung = Rung(asked.send_wr, asked.recv_wr)
-    unused = dict.fromkeys(("min_inline", "block_size", "traffic_class", "service_level"), 0)
-    return Wants(
-        device=None,
-        rung=rung,
-        floor=rung,
-        pooled=False,
-        fallback=False,
-        will_confirm=False,
-        pkey=None,
-        **asked.model_dump(include={"inline", "send_sge", "recv_sge"}) | unused,
-    )
+    floor = {"min_send_wr": asked.send_wr, "min_recv_wr": asked.recv_wr}
+    unused = dict.fromkeys(("block_size", "traffic_class", "service_level"), 0)
+    # A program's own QP need not keep to the bounds of a request.
+    return Wants.model_construct(pooled=False, fallback=False, **asked.model_dump() | floor | unused)
 
 
 def _top(device: Device, asked: AskedCaps, inline: int) -> Size:
@@ -122,9 +114,9 @@ class Runs:
             ],
             # Its probe may be yet to come.
             lasting=not (request.elastic and device.unusable_because) or bool(self._devices.why_kept_out(device)),
-            software=not device.profile.queues_are_locked or device.driver == "siw",
-            can_resize_cq=device.driver not in elastic.DRIVERS_WITHOUT_SAFE_RESIZE,
-            flush_gives_event=device.driver not in elastic.DRIVERS_WITHOUT_FLUSH_EVENTS,
+            software=device.profile.is_software or not device.profile.queues_are_locked,
+            can_resize_cq=device.profile.resizes_cq_safely,
+            flush_gives_event=device.profile.flush_gives_event,
         )
 
     def report(self, run: Run, changes: RunChanges) -> None:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from rdmad.broker.books import Books
 from rdmad.broker.records import Booking, Holder, Placement, Wants
 from rdmad.devices.device import CallFailed, Device, Quote
-from rdmad.policy.ladder import Rung, classify
+from rdmad.diagnosis.classifier import refusal_of
+from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import Ask
 from rdmad.policy.pool import Plan
 from rdmad.protocol.reasons import Reason, Refusal
@@ -86,7 +87,7 @@ def try_rung(
     except CallFailed as failure:
         if failure.errno == errno.EINVAL and (narrower := with_less_inline(booking, placement)):
             return try_rung(books, booking, narrower, trial)
-        return classify(failure.errno or errno.EIO, failure.strerror or "")
+        return refusal_of(failure.errno or errno.EIO, failure.strerror or "")
     if not trial:
         if wants.pooled and not booking.holding.runs:
             booking.blocks_rung = rung

@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rdmad.client.grants.daemon_socket import DaemonSocket, NoDaemon
 from rdmad.protocol.base import MAX_PAGE_ITEMS
 from rdmad.protocol.errors import Error
 from rdmad.protocol.text import printable, split_address
+from rdmad.runtime.daemon_socket import DaemonSocket, NoDaemon
 from rdmad.runtime.locations import daemon_sockets
 
 Arguments = ParamSpec("Arguments")

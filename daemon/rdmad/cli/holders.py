@@ -17,7 +17,7 @@ from rdmad.cli.common import (
     show,
     table,
 )
-from rdmad.policy.jobs import short_id
+from rdmad.protocol.identity import short_id
 from rdmad.protocol.text import size_text
 from rdmad.protocol.usage import HOLDER_RANK
 

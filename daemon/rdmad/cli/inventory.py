@@ -18,8 +18,8 @@ from rdmad.cli.common import (
     show,
     table,
 )
-from rdmad.monitor.checks.daemon import blind_spots
-from rdmad.policy.jobs import short_id
+from rdmad.diagnosis.checks.daemon import blind_spots
+from rdmad.protocol.identity import short_id
 from rdmad.protocol.text import printable, size_text
 from rdmad.protocol.usage import Status
 
@@ -66,10 +66,10 @@ def status_table(found: Row) -> Table:
         ("refusals", _by_reason(found["refusals"]) or "none"),
         ("tracing", f"{found['tracing']}: {found['tracing_detail']}"),
     ]
-    status = Status.model_validate(found | {"quotas": []})
-    rows += [("warning", each.evidence) for each in blind_spots(status)] + [("shown", ONLY_OWN)] * (
-        status.shown != "all"
-    )
+    status = Status.model_validate(found)
+    rows += [("not traced", gap) for gap in status.tracing_gaps]
+    rows += [("warning", each.evidence) for each in blind_spots(status, [])]
+    rows += [("shown", ONLY_OWN)] * (status.shown != "all")
     for quota in found["quotas"]:
         rows.append(("quota", _quota_text(quota)))
         rows += [("warning", text) for text in [quota["error"], *quota["warnings"]] if text]

@@ -1,6 +1,8 @@
-"""`jobs` and `refusals`."""
+"""`jobs`, `incidents` and `refusals`."""
 
+import re
 import time
+from datetime import datetime
 
 import click
 from rich.table import Table
@@ -18,12 +20,15 @@ from rdmad.cli.common import (
     show,
     table,
 )
-from rdmad.monitor.checks.refusals import who_was_refused
-from rdmad.policy.jobs import short_id
-from rdmad.protocol.jobs import RefusedCall
+from rdmad.diagnosis.checks.refusals import who_was_refused
+from rdmad.protocol.identity import short_id
+from rdmad.protocol.incidents import Incident
 from rdmad.protocol.text import printable, size_text
+from rdmad.protocol.usage import Status
 
-REFUSALS_FOR_PEOPLE = 20
+INCIDENTS_FOR_PEOPLE = 20
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def time_text(seconds: float) -> str:
@@ -69,29 +74,59 @@ async def jobs(ended: bool, as_json: bool) -> None:
         show(jobs_table(page["items"], ROWS_FOR_PEOPLE, ended=ended), *cut_table_note(page))
 
 
-def _paragraph(refused: RefusedCall) -> list[Text | str]:
+def _paragraph(refused: Incident) -> list[Text | str]:
     heading = f"{time_text(refused.time)} {refused.cause}: {who_was_refused(refused)}"
     repeats = f" That happened {refused.count} times." * (refused.count > 1)
     outcome = "The program went on without it, with rdmad's help." if refused.handled else f"Fix: {refused.fix}"
     return [Text(printable(heading), style="bold"), f"  {refused.detail}{repeats}", f"  {outcome}", ""]
 
 
+class When(click.ParamType[float]):
+    name = "WHEN"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if ago := re.fullmatch(r"([0-9]{1,9})\s*([smhd])", value):
+            return time.time() - int(ago[1]) * _SECONDS[ago[2]]
+        try:
+            return datetime.fromisoformat(value).timestamp()
+        except (ValueError, OverflowError):
+            self.fail("should be like 12h, 30m, 2d or 2026-12-30T03:00", param, ctx)
+
+
+async def _list(method: str, what: str, job: str | None, since: float | None, as_json: bool) -> None:
+    page = await list_all(method, job=job, since=since)
+    if as_json:
+        print_json(page)
+        return
+    latest = sorted(map(Incident.model_validate, page["items"]), key=lambda each: each.time)[-INCIDENTS_FOR_PEOPLE:]
+    show(*(part for each in latest for part in _paragraph(each)))
+    if not latest:
+        show(f"No {what} is recorded{f' for {job}' if job else ''}.")
+    elif len(latest) < page["total"]:
+        show(f"The latest {len(latest)} of {page['total']} are shown. Use --job, or --json for all.")
+    status = Status.model_validate((await call("GetStatus"))["status"])
+    if status.tracing == "off" and not status.simulated:
+        show(f"Tracing is off: {status.tracing_detail}.")
+    show(*(f"Tracing does not see: {gap}." for gap in status.tracing_gaps))
+
+
+_job_option = click.option("--job", metavar="ID", help="Such as slurm:106, or a pod's NAMESPACE/NAME.")
+
+
 @click.command()
-@click.option("--job", metavar="ID", help="Such as slurm:106, or a pod's NAMESPACE/NAME.")
+@_job_option
+@click.option("--since", type=When(), help="Such as 12h or 2026-12-30T03:00.")
+@json_option
+@run_async
+async def incidents(job: str | None, since: float | None, as_json: bool) -> None:
+    """Show what has gone wrong, oldest first, with the cause and the fix."""
+    await _list("ListIncidents", "incident", job, since, as_json)
+
+
+@click.command()
+@_job_option
 @json_option
 @run_async
 async def refusals(job: str | None, as_json: bool) -> None:
     """Show the verbs calls that failed for want of something, in any program, with the cause and the fix."""
-    page = await list_all("ListRefusals", job=job)
-    if as_json:
-        print_json(page)
-        return
-    latest = sorted(map(RefusedCall.model_validate, page["items"]), key=lambda each: each.time)[-REFUSALS_FOR_PEOPLE:]
-    show(*(part for each in latest for part in _paragraph(each)))
-    if not latest:
-        show(f"No refusal is recorded{f' for {job}' if job else ''}.")
-    elif len(latest) < page["total"]:
-        show(f"The latest {len(latest)} of {page['total']} are shown. Use --job, or --json for all.")
-    status = (await call("GetStatus"))["status"]
-    if status["tracing"] == "off" and not status["simulated"]:
-        show(f"Tracing is off: {status['tracing_detail']}.")
+    await _list("ListRefusals", "refusal", job, None, as_json)

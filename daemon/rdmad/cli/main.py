@@ -34,6 +34,7 @@ Examples:
         inventory.connections,
         holders.holders,
         jobs.jobs,
+        jobs.incidents,
         jobs.refusals,
         top.top,
         explain.explain,

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from rdmad.cli.common import Row, json_option, open_socket, print_json, run_async, show, table
-from rdmad.client.grants.daemon_socket import DaemonSocket
 from rdmad.protocol.text import size_text
+from rdmad.runtime.daemon_socket import DaemonSocket
 
 
 async def _take(daemon: DaemonSocket, method: str, parameters: Row) -> Row:

@@ -75,7 +75,7 @@ class Device(ABC):
     @property
     def inline_competes_with_depth(self) -> bool:
         """A driver that rdmad does not know may well do as mlx5 does."""
-        return self.profile.max_send_ring_bytes is not None or self.profile is UNKNOWN_DRIVER
+        return self.profile.max_send_ring_bytes is not None or not self.profile.is_known
 
     def _quote(self, rung: Rung, inline: int, send_sge: int, recv_sge: int, unpooled_block_bytes: int) -> Quote:
         caps, profile = Caps(*rung, inline, send_sge, recv_sge), self.profile

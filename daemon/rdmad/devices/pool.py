@@ -3,8 +3,8 @@
 from fnmatch import fnmatchcase
 from typing import Protocol
 
+from rdmad.config.settings import Config
 from rdmad.devices.device import Device
-from rdmad.policy.config import Config
 from rdmad.protocol.devices import Port
 
 

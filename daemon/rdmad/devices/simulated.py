@@ -9,10 +9,10 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from ipaddress import IPv6Address
 
+from rdmad.config import settings as config
 from rdmad.devices.device import MAX_QUOTES_CACHED, CallFailed, Device
 from rdmad.devices.pool import DevicePool
 from rdmad.devices.probe import probe
-from rdmad.policy import config
 from rdmad.policy.ledger import Price
 from rdmad.protocol.devices import FIELDS_NEEDED, STAGES_THAT_BLOCK, Cabling, Fault, Gid, Port, Stall
 from rdmad.protocol.errors import Conflict, Invalid, NotFound

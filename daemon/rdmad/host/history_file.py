@@ -4,10 +4,10 @@ import sqlite3
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from rdmad.host.sqlite_files import preparing, require_ours, value_of
+from rdmad.host.sqlite_files import migrate, preparing, require_ours, value_of
 
 FILE_NAME = "history.sqlite3"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 APPLICATION_ID = int.from_bytes(b"rdmh")
 MAX_FILE_BYTES = 64 << 20
 PAGE_BYTES = 4096
@@ -20,6 +20,9 @@ PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+
+# From each format to the next. An incident's new fields have defaults that are true of a refusal.
+_MIGRATIONS = {1: "UPDATE records SET kind = 'incident' WHERE kind = 'refusal';"}
 
 Row = tuple[int, str, bytes]
 
@@ -39,11 +42,12 @@ class HistoryFile:
         self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
         if not value_of(self._db, "SELECT count(*) FROM sqlite_schema"):
             self._db.executescript(_SCHEMA)
-        require_ours(self._db, APPLICATION_ID, [FORMAT_VERSION])
+        require_ours(self._db, APPLICATION_ID, (*_MIGRATIONS, FORMAT_VERSION))
         self._db.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 0; "
             f"PRAGMA max_page_count = {MAX_FILE_BYTES // PAGE_BYTES};"
         )
+        migrate(self._db, _MIGRATIONS)
 
     def rows(self) -> Iterable[Row]:
         return self._db.execute("SELECT serial, kind, json FROM records ORDER BY serial")

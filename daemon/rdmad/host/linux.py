@@ -2,14 +2,12 @@
 
 import ctypes
 import os
-import signal
 import socket
 
 MFD_CLOEXEC, MFD_ALLOW_SEALING, MFD_HUGETLB, MFD_HUGE_2MB = 1, 2, 4, 21 << 26
 F_ADD_SEALS = 1033
 F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW = 1, 2, 4
 IN_MOVED_FROM, IN_MOVED_TO, IN_DELETE, IN_DELETE_SELF, IN_MOVE_SELF = 0x40, 0x80, 0x200, 0x400, 0x800
-PR_SET_PDEATHSIG = 1
 SO_PEERGROUPS = 59
 SYS_PIDFD_OPEN = 434  # glibc has had a function for it only since 2.36.
 
@@ -32,10 +30,6 @@ def inotify_init() -> int:
 
 def inotify_add_watch(descriptor: int, path: bytes, events: int) -> None:
     _descriptor(_libc.inotify_add_watch(descriptor, path, events))
-
-
-def die_with_parent() -> None:
-    _libc.prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def pidfd_open(pid: int) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rdmad.host import cgroups, linux, sysfs
+from rdmad.protocol.identity import Identity, job_of
 
 _CREDENTIALS = struct.Struct("iII")
 CAP_IPC_LOCK = 1 << 14
@@ -39,6 +40,11 @@ class Facts(NamedTuple):
     @property
     def cgroup(self) -> str | None:
         return self.place.paths[0] if self.place.paths else None
+
+    @property
+    def identity(self) -> Identity:
+        job = job_of(self.place.vouched)
+        return Identity(None, self.uid, self.user, self.place.paths, job.id if job else None)
 
     @property
     def memlock_bytes(self) -> int | None:

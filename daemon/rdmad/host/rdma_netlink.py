@@ -25,7 +25,7 @@ _KINDS = {"qp": (10, 19, 20), "cq": (12, 35, 36), "mr": (13, 40, 41), "pd": (14,
 # enum rdma_driver_id, in order
 DRIVERS = (
     *("unknown", "mlx5", "mlx4", "cxgb3", "cxgb4", "mthca", "bnxt_re", "ocrdma", "nes", "irdma", "pvrdma"),
-    *("qedr", "hns", "usnic", "rxe", "hfi1", "qib", "efa", "siw", "erdma", "mana"),
+    *("qedr", "hns", "usnic", "rxe", "hfi1", "qib", "efa", "siw", "erdma", "mana", "ionic"),
 )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import sqlite3
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 _DISK_FAULTS = (
@@ -43,6 +43,13 @@ def require_ours(db: sqlite3.Connection, application_id: int, versions: Collecti
         raise Unusable(f"its format is version {version}, and this release reads up to {max(versions)}")
     if (value_of(db, "PRAGMA application_id"), value_of(db, "PRAGMA quick_check(1)")) != (application_id, "ok"):
         raise Unusable("it is damaged, or not rdmad's")
+
+
+def migrate(db: sqlite3.Connection, scripts: Mapping[int, str]) -> None:
+    """Each script leads from its version to the next."""
+    for old, script in scripts.items():
+        if value_of(db, "PRAGMA user_version") == old:
+            db.executescript(f"BEGIN; {script} PRAGMA user_version = {old + 1}; COMMIT;")
 
 
 def set_aside(path: Path) -> Path:

@@ -19,9 +19,9 @@ from rdmad.broker.processes import holder_name
 from rdmad.broker.records import Holder
 from rdmad.host import cgroups, process, rdma_netlink
 from rdmad.host.rdma_netlink import Owned, Owner
-from rdmad.policy.fair_table import FairTable
 from rdmad.policy.shares import Shares
 from rdmad.protocol.usage import CgroupLimit
+from rdmad.runtime.fair_table import FairTable
 
 FRESH_SECONDS = 0.5
 PATIENCE_SECONDS = 5

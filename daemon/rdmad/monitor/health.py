@@ -1,35 +1,36 @@
 """Runs the checks all the time, and keeps the one list of what they find."""
 
 import asyncio
-import contextlib
 import logging
-import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from rdmad.broker.broker import Broker
-from rdmad.monitor import port_file
-from rdmad.monitor.checks import every
-from rdmad.monitor.checks.every import CHECKS, Outcome
-from rdmad.monitor.checks.node import Check, Node, Pace, Roots
+from rdmad.broker.device_view import device_view
+from rdmad.broker.root_link import RootLink
+from rdmad.config.settings import Doctor
+from rdmad.devices.scanner import Scanner
+from rdmad.diagnosis import runner
+from rdmad.diagnosis.findings import adjusted, is_recent
+from rdmad.diagnosis.port_history import PortHistory
+from rdmad.diagnosis.runner import Outcome
+from rdmad.diagnosis.snapshot import Snapshot
+from rdmad.monitor import holder_views
+from rdmad.monitor.host_readers import OF_JOBS, OF_THE_NODE, Roots
+from rdmad.monitor.host_reading import HostReading
 from rdmad.monitor.monitor import Monitor
+from rdmad.monitor.port_record import PortRecord
 from rdmad.monitor.readings import Readings
-from rdmad.policy.findings import adjusted, is_recent
-from rdmad.policy.port_history import PortHistory
-from rdmad.protocol.devices import Device
+from rdmad.monitor.status import DaemonStatus
+from rdmad.policy.rights import ALL_RIGHTS, Rights, Standing
 from rdmad.protocol.errors import NotFound
 from rdmad.protocol.events import Event
 from rdmad.protocol.text import printable
-from rdmad.protocol.usage import Holder, Status
 
 FRESH_SECONDS = 5  # What is older is read again for somebody who asks.
-PATIENCE_SECONDS = 2
-# Checks that run at once only fight for the GIL, so they take turns. One that hangs delays the others this long.
-TURN_SECONDS = 0.1
+READ_SECONDS = 2
 # Once may be a firmware that is busy with some job's commands.
 TIMES_BEFORE_STUCK = 2
 # Changes come in bursts, as when 128 virtual functions are added.
@@ -43,95 +44,94 @@ log = logging.getLogger(__name__)
 
 
 class Health:
+    """Watches the ports, the counters and the host's files, so that a snapshot for the checks is at hand at once."""
+
     def __init__(
         self,
         broker: Broker,
         monitor: Monitor,
+        root: RootLink,
+        status: DaemonStatus,
+        scanner: Scanner | None,
         roots: Roots,
         state_dir: Path | None,
-        describe: Callable[[], tuple[Status, list[Device]]],
-        holders: Callable[[], list[Holder]],
-        scan_started_at: Callable[[], float],
     ) -> None:
-        self.readings = Readings()
+        self.readings = Readings(roots)
         self.looked_once = asyncio.Event()
-        self._books, self._devices, self._monitor = broker.books, broker.devices, monitor
-        self._roots, self._state_dir, self._describe, self._holders = roots, state_dir, describe, holders
-        self._scan_started_at = scan_started_at
+        self._broker, self._books, self._devices = broker, broker.books, broker.devices
+        self._monitor, self._root, self._status, self._scanner = monitor, root, status, scanner
+        self._host = HostReading(roots)
+        self._record = PortRecord(monitor.history, state_dir, roots.sys)
         self._past = PortHistory()
         self._has_news = asyncio.Event()
-        self._threads = ThreadPoolExecutor(len(CHECKS), "rdmad-checks")
-        self._turn = threading.Lock()
-        self._running: dict[Check, asyncio.Future[Outcome]] = {}
-        self._outcomes: dict[Check, Outcome] = {}
-        self._read_at: dict[Pace, float] = {}
+        self._asked_at = float("-inf")
+        self._examining: WeakValueDictionary[int | None, asyncio.Lock] = WeakValueDictionary()  # By user.
         self._first_found: dict[tuple[str, str], float] = {}
         self._failures: set[tuple[str, str]] = set()
 
-    def _node(self) -> Node:
-        status, devices = self._describe()
-        now, past = time.time(), self._past
-        past.keep_only(self._devices.is_wanted)
-        past.observe(devices, now)
+    def snapshot(self, rights: Rights = ALL_RIGHTS, *, with_jobs: bool = False) -> Snapshot:
+        """It reads nothing, and has only what these rights may see."""
+        books, host, now = self._books, self._host.host, time.time()
+        devices = [device_view(self._broker, booked) for booked in books.devices.values()]
+        self._past.keep_only(self._devices.is_wanted)
+        self._past.observe(devices, now)
         stuck = [name for name, times in self.readings.times_stuck.items() if times >= TIMES_BEFORE_STUCK]
-        return Node(
+        scan_hangs = bool(self._scanner and books.clock() > self._scanner.scan_started_at + SCAN_SECONDS)
+        node = Snapshot(
             now,
-            self._books.config.doctor,
-            self._roots,
+            books.config.doctor,
             devices,
-            status,
-            storage_failure=self._books.storage_failure,
-            resting=[booked.device.name for booked in self._books.devices.values() if booked.rests],
-            past=past,
+            host._replace(launcher_memlock_bytes={}, cgroup_limits=()),
+            dict(self._host.unread),
+            self._status.view(rights),
+            [self._status.quota_use(quota) for quota in books.quotas],
+            storage_failure=books.storage_failure,
+            resting=[booked.device.name for booked in books.devices.values() if booked.rests],
+            past=self._past,
             counters=self.readings.counters,
             pauses=self.readings.pauses,
-            stuck_devices=stuck + ["host"] * (self._books.clock() > self._scan_started_at() + SCAN_SECONDS),
-            hardware=self._monitor.root.hardware if self._monitor.root.is_connected else None,
+            stuck_devices=stuck + ["host"] * scan_hangs,
+            hardware=self._root.hardware if self._root.is_connected else None,
+        )
+        if with_jobs and rights.standing > Standing.STRANGER:  # Any local user can read the cgroups' limits.
+            census, incidents = self._monitor.census, (kept.item for kept in self._monitor.incidents.of_job(None))
+            entries = [*census.entries(), *census.departed.values()]
+            node.host = host
+            node.holders = [holder_views.holder(each) for each in entries if rights.may_see(each.uid)]
+            node.incidents = [each for each in incidents if is_recent(each.time, now) and rights.may_see(each.uid)]
+        return node
+
+    def _dated(self, outcome: Outcome, node: Snapshot) -> Outcome:
+        return outcome._replace(
+            findings=[
+                each._replace(since=each.since or self._first_found.get((each.id, each.subject), node.now))
+                for each in outcome.findings
+            ]
         )
 
-    def findings(self, *, unadjusted: bool = False) -> Outcome:
-        """It reads nothing. What needs reading is as of the last look."""
-        node = self._node()
-        at_once = (every.run(check, node) for check in CHECKS if check.pace is Pace.AT_ONCE)
-        found, left_out = every.joined([*at_once, *self._outcomes.values()])
-        before = self._first_found
-        self._first_found = {(each.id, each.subject): before.get((each.id, each.subject), node.now) for each in found}
-        dated = [each._replace(since=each.since or self._first_found[each.id, each.subject]) for each in found]
-        if unadjusted:
-            return Outcome(adjusted(dated, (), {}), left_out)
-        return Outcome(adjusted(dated, node.expected.ignore, node.expected.severity), left_out)
+    def findings(self, rights: Rights = ALL_RIGHTS) -> Outcome:
+        """Those that need no look at the jobs, before the config's `ignore` and `severity`."""
+        outcome = self._dated(runner.run(node := self.snapshot(rights)), node)
+        if rights.sees_all:
+            self._first_found = {(each.id, each.subject): each.since or node.now for each in outcome.findings}
+        return outcome
 
-    async def refresh(self, *paces: Pace, however_fresh: bool = False) -> None:
-        """A check that hangs keeps its last findings, and one thread."""
-        now = self._books.clock()
-        if due := [pace for pace in paces if however_fresh or now > self._read_at.get(pace, 0) + FRESH_SECONDS]:
-            self._read_at |= dict.fromkeys(due, now)
-            node = self._node()
-            if Pace.WHEN_ASKED in due:
-                calls = (kept.item for kept in self._monitor.refusals.of_job(None))
-                recent = [call for call in calls if is_recent(call.time, node.now)]
-                node = replace(node, holders=self._holders(), refusals=recent)
-            for check in (check for check in CHECKS if check.pace in due and check not in self._running):
-                self._running[check] = asyncio.wrap_future(self._threads.submit(self._run_in_turn, check, node))
-                self._running[check].add_done_callback(partial(self._on_outcome, check))
-        if awaited := self._running.copy():
-            await asyncio.wait(awaited.values(), timeout=PATIENCE_SECONDS)
-        for check in (check for check, outcome in awaited.items() if not outcome.done()):
-            last = self._outcomes.get(check, Outcome([], []))
-            self._outcomes[check] = every.left_out(check, "its files do not answer")._replace(findings=last.findings)
+    async def examine(self, rights: Rights, expected: Doctor | None = None, *, with_jobs: bool) -> Outcome:
+        """With the jobs, or by a caller's own expectations. Either can take long, so the checks run on a thread."""
+        if with_jobs and self._books.clock() > self._asked_at + FRESH_SECONDS:
+            self._asked_at = self._books.clock()
+            await self._host.refresh((*OF_THE_NODE, *OF_JOBS), self.snapshot(with_jobs=True), READ_SECONDS)
+        elif with_jobs:
+            await self._host.refresh((), self.snapshot(), READ_SECONDS)
+        node = self.snapshot(rights, with_jobs=with_jobs)
+        node = replace(
+            node, expected=expected or node.expected, past=node.past.model_copy(deep=True), counters=dict(node.counters)
+        )
+        async with self._examining.setdefault(rights.uid, asyncio.Lock()):
+            return self._dated(await asyncio.to_thread(runner.run, node), node)
 
-    def _run_in_turn(self, check: Check, node: Node) -> Outcome:
-        has_turn = self._turn.acquire(timeout=TURN_SECONDS)
-        try:
-            return every.run(check, node)
-        finally:
-            if has_turn:
-                self._turn.release()
-
-    def _on_outcome(self, check: Check, done: asyncio.Future[Outcome]) -> None:
-        del self._running[check]
-        if not done.cancelled():
-            self._outcomes[check] = done.result()
+    async def _read_host(self) -> None:
+        await self._host.refresh(OF_THE_NODE, self.snapshot(), READ_SECONDS)
 
     async def clear(self, subject: str | None) -> None:
         name, _, number = (subject or "").partition("/")
@@ -143,7 +143,7 @@ class Health:
         for counted in [each for each in self.readings.counters if subject in (None, each, each.partition("/")[0])]:
             del self.readings.counters[counted]
         self._has_news.set()
-        await self.refresh(Pace.FROM_TIME_TO_TIME, however_fresh=True)
+        await self._read_host()
 
     def _on_event(self, event: Event) -> None:
         if event.kind == "port_down" and event.device and event.port:
@@ -155,36 +155,32 @@ class Health:
 
     async def run(self, scanned: asyncio.Event) -> None:
         await scanned.wait()
-        self._past = await asyncio.to_thread(port_file.load, self._state_dir, self._roots.sys)
+        await self._monitor.loaded.wait()
+        self._past = await self._record.load()
         self._books.events.taps.append(self._on_event)
         self._has_news.set()
-        await self.refresh(Pace.FROM_TIME_TO_TIME)
+        await self._read_host()
         self.looked_once.set()
         async with asyncio.TaskGroup() as group:
             group.create_task(self._follow_news())
             while True:
-                await self.readings.take(self._node())
+                await self.readings.take(self.snapshot())
                 self._has_news.set()
                 await asyncio.sleep(self._books.config.doctor.every_seconds)
-                await self.refresh(Pace.FROM_TIME_TO_TIME, however_fresh=True)
+                await self._read_host()
 
     async def _follow_news(self) -> None:
-        stored = ""
         while True:
             await self._has_news.wait()
             self._has_news.clear()
             self._note_failures()
             # Simulated devices are made anew at each start.
-            simulated = {device.name for device in self._devices.by_id.values() if device.simulated}
-            text = self._past.model_dump_json(exclude={"devices": simulated})
-            if self._state_dir and self._roots.sys and text != stored:
-                with contextlib.suppress(OSError):  # The books are in the same folder, and their failure is reported.
-                    await asyncio.to_thread(port_file.store, self._state_dir, text)
-                    stored = text
+            await self._record.store(self._past, {each.name for each in self._devices.by_id.values() if each.simulated})
             await asyncio.sleep(SETTLE_SECONDS)
 
     def _note_failures(self) -> None:
-        failures = {(each.id, each.subject): each for each in self.findings().findings if each.makes_unfit}
+        found = adjusted(self.findings().findings, self._books.config.doctor)
+        failures = {(each.id, each.subject): each for each in found if each.makes_unfit}
         for key in failures.keys() - self._failures:
             log.warning("the node is unfit: %s %s: %s", *key, printable(failures[key].evidence))
         if self._failures and not failures:

@@ -1,4 +1,4 @@
-"""Keeps jobs and refusals on disk, a moment behind what is in memory. A failing disk costs only their storing."""
+"""The one store of jobs, incidents and the record of the ports."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,11 @@ from typing import Generic, TypeVar
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from rdmad.diagnosis.port_history import PortHistory
 from rdmad.host.history_file import FILE_NAME, HistoryFile
 from rdmad.host.sqlite_files import Unusable, set_aside
-from rdmad.protocol.jobs import Job, RefusedCall
+from rdmad.protocol.incidents import Incident
+from rdmad.protocol.jobs import Job
 
 MAX_AGE_SECONDS = 30 * 86_400
 GATHER_SECONDS = 0.2
@@ -27,13 +29,14 @@ MAX_CHANGES_IN_ONE_WRITE = 256
 
 log = logging.getLogger(__name__)
 
-ItemT = TypeVar("ItemT", Job, RefusedCall)
+Item = Job | Incident | PortHistory
+ItemT = TypeVar("ItemT", bound=Item)
 
-_MODELS: dict[str, type[Job] | type[RefusedCall]] = {"job": Job, "refusal": RefusedCall}
+_MODELS: dict[str, type[Item]] = {"job": Job, "incident": Incident, "ports": PortHistory}
 _KINDS = {model: kind for kind, model in _MODELS.items()}
 _FAILURES = (OSError, sqlite3.Error, Unusable)
 
-Changes = dict[int, Job | RefusedCall | None]
+Changes = dict[int, Item | None]
 
 
 @dataclass(slots=True)
@@ -43,6 +46,8 @@ class Kept(Generic[ItemT]):
 
 
 class History:
+    """Keeps records on disk, a moment behind what is in memory. A failing disk costs only their storing."""
+
     def __init__(self, folder: Path | None) -> None:
         """With no folder, nothing is stored."""
         self.error: str | None = None
@@ -50,7 +55,7 @@ class History:
         self._path = folder / FILE_NAME if folder else None
         self._file: HistoryFile | None = None
         self._writer = ThreadPoolExecutor(1, "rdmad-history")  # One thread, so that no write overtakes another.
-        self._items: dict[int, Job | RefusedCall] = {}
+        self._items: dict[int, Item] = {}
         self._changed: dict[int, None] = {}  # In the order in which they began to wait.
         self._has_changes = asyncio.Event()
         self._last_serial = 0
@@ -94,7 +99,7 @@ class History:
         self._last_serial = max(self._last_serial, self._last_serial_in_file)
         self.error, self.is_loaded = None, True
 
-    def _read(self, path: Path) -> dict[int, Job | RefusedCall]:
+    def _read(self, path: Path) -> dict[int, Item]:
         try:
             self._file = HistoryFile(path)
             return {serial: _MODELS[kind].model_validate_json(text) for serial, kind, text in self._file.rows()}

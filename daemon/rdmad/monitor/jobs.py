@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from rdmad.host import cgroups, pods
 from rdmad.monitor.census import Entry
 from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
-from rdmad.policy.fair_table import FairTable
-from rdmad.policy.jobs import JobName, job_of, short_id
+from rdmad.protocol.identity import JobName, job_of, short_id
 from rdmad.protocol.jobs import Job
 from rdmad.protocol.usage import Peaks
+from rdmad.runtime.fair_table import FairTable
 
 MAX_JOBS = 5000
 # How stale a live job's `last_seen` may be on disk. After a crash, that stands for its end.

@@ -1,4 +1,4 @@
-"""Joins the census, the jobs and the refusals, and keeps them up to date."""
+"""Joins the census, the jobs and the incidents, and keeps them up to date."""
 
 import asyncio
 import contextlib
@@ -9,18 +9,18 @@ from collections import Counter
 from pathlib import Path
 
 from rdmad.broker.broker import Broker
-from rdmad.broker.records import identity_of
+from rdmad.broker.root_link import RootLink
 from rdmad.devices.device import Device
-from rdmad.host.process import Facts, in_first_pid_namespace
+from rdmad.diagnosis.causes.cause import DeviceLimits, Failure
+from rdmad.diagnosis.classifier import Diagnosis, classify, detail_of, over_quota, under_run
+from rdmad.host.process import in_first_pid_namespace
+from rdmad.monitor.canary import Canary
 from rdmad.monitor.census import Census
 from rdmad.monitor.history import RETRY_SECONDS, History
+from rdmad.monitor.incidents import Incidents
 from rdmad.monitor.jobs import Jobs, Member
-from rdmad.monitor.refusals import Refusals
-from rdmad.monitor.root_link import RootLink
-from rdmad.policy import quotas
-from rdmad.policy.causes import Cause, DeviceLimits, cause_of, detail_of, quota_cause, under_run
-from rdmad.policy.jobs import job_of
 from rdmad.policy.steady_clock import SteadyClock
+from rdmad.protocol.identity import job_of
 from rdmad.protocol.reasons import Refusal
 from rdmad.protocol.text import printable
 from rdmad.protocol.traces import Trace
@@ -45,13 +45,15 @@ def _limits_of(device: Device | None) -> DeviceLimits:
 
 
 class Monitor:
-    def __init__(self, broker: Broker, history_dir: Path | None) -> None:
+    """Takes in what the tracer and the programs report, names its cause, and files it under its job."""
+
+    def __init__(self, broker: Broker, root: RootLink, history_dir: Path | None) -> None:
         self.sees_all_processes = in_first_pid_namespace()
         self.history = History(history_dir)
         self.census = Census(broker)
         self.jobs = Jobs(self.history)
-        self.refusals = Refusals(self.history, broker.books.events.publish)
-        self.root = RootLink(broker.books.events.publish)
+        self.incidents = Incidents(self.history, broker.books.events)
+        self.canary = Canary(broker, root)
         self.loaded = asyncio.Event()
         self._broker = broker
         self._has_news = asyncio.Event()
@@ -59,37 +61,29 @@ class Monitor:
 
     def add(self, trace: Trace) -> None:
         # The daemon finds a device's limits by asking for too much.
-        if trace.errno == errno.EINVAL and (trace.pid == os.getpid() or trace.command == "rdmad"):
-            return
-        self._record(trace, self._cause_of(trace) if trace.errno else None)
+        is_probe = trace.errno == errno.EINVAL and (trace.pid == os.getpid() or trace.command == "rdmad")
+        if not (self.canary.takes(trace) or is_probe):
+            self._record(trace, self._classify(trace) if trace.errno else None)
 
-    def add_own(self, trace: Trace, over_quota: Refusal | None, *, could_be_elastic: bool) -> str:
-        """For a program under `rdmactl run`. Gives the line that it is to print, if any."""
-        if not (cause := quota_cause(over_quota) if over_quota else self._cause_of(trace)):
+    def add_own(self, trace: Trace, refusal: Refusal | None, *, could_be_elastic: bool) -> str:
+        """For a program under `rdmactl run`. `refusal` is a quota's. Gives the line that it is to print, if any."""
+        if not (found := over_quota(refusal) if refusal else self._classify(trace)):
             return ""
-        self._record(trace, cause := under_run(cause, trace, could_be_elastic=could_be_elastic), is_own=True)
-        return printable(f"{detail_of(trace, cause)} Fix: {cause.fix}")
+        self._record(trace, found := under_run(found, trace, could_be_elastic=could_be_elastic), is_own=True)
+        return printable(f"{detail_of(trace, found)} Fix: {found.fix}")
 
-    def _cause_of(self, trace: Trace) -> Cause | None:
+    def _classify(self, trace: Trace) -> Diagnosis | None:
         device = self._broker.devices.named(trace.device or "")
-        return cause_of(trace, job_of(tuple(trace.vouched_cgroups)), _limits_of(device))
+        return classify(Failure(trace, job_of(tuple(trace.vouched_cgroups)), _limits_of(device)))
 
-    def _record(self, trace: Trace, cause: Cause | None, *, is_own: bool = False) -> None:
+    def _record(self, trace: Trace, found: Diagnosis | None, *, is_own: bool = False) -> None:
         job, device = job_of(tuple(trace.vouched_cgroups)), self._broker.devices.named(trace.device or "")
         job_id, is_simulated = job.id if job else None, bool(device and device.simulated)
-        count = self.refusals.add(trace, job_id, cause, simulated=is_simulated, is_own=is_own) if cause else 0
-        if job and (cause or (not trace.errno and trace.pid != os.getpid())):
+        count = self.incidents.add(trace, job_id, found, simulated=is_simulated, is_own=is_own) if found else 0
+        if job and (found or (not trace.errno and trace.pid != os.getpid())):
             member = Member(trace.uid, trace.user, trace.command, trace.pod_name)
             self.jobs.note(job, member, trace.time, Counter(pinned_bytes=trace.pinned_bytes), count)
             self._has_news.set()
-
-    async def raise_memlock(self, pid: int, facts: Facts) -> bool:
-        """True if the process's limit may have changed."""
-        books = self._broker.books
-        if facts.memlock_bytes is None or not self.root.is_connected:
-            return False
-        wanted_bytes = quotas.memlock_bytes_for(books.config, identity_of(facts), books.host_bytes)
-        return wanted_bytes > facts.memlock_bytes and await self.root.raise_memlock(pid)
 
     async def refresh(self) -> None:
         await self.census.refresh()
@@ -102,16 +96,17 @@ class Monitor:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._keep_history())
             group.create_task(self._survey(scanned))
+            group.create_task(self.canary.run(scanned))
             clock = SteadyClock(LOOKS_BEFORE_EXPIRING)
             while True:
                 if (now := clock.look(time.time(), time.monotonic())) is not None:
                     self.jobs.expire(now)
-                    self.refusals.expire(now)
+                    self.incidents.expire(now)
                 await asyncio.sleep(EXPIRE_EVERY_SECONDS)
 
     def _restore(self) -> None:
         self.jobs.restore()
-        self.refusals.restore()
+        self.incidents.restore()
 
     async def _keep_history(self) -> None:
         while not self.history.is_loaded:

@@ -11,7 +11,6 @@ from rdmad.host.process import pinned_size
 from rdmad.protocol.runs import RunFailure
 from rdmad.protocol.traces import MAX_HIERARCHIES, MAX_PATH_CHARACTERS, FullCgroup, Pinning, Queues, Trace
 from rdmad.verbs.interface import Caps
-from rdmad.verbs.profiles import UNKNOWN_DRIVER
 
 SMALLEST_CQE_BYTES = 32
 
@@ -33,7 +32,7 @@ def arrival(holder: Holder) -> Trace:
 
 def _ring_bytes(failure: RunFailure, device: Device | None) -> int:
     """The least that a queue pins, on a driver that is known to keep it in the program's memory."""
-    if not device or device.profile is UNKNOWN_DRIVER or not device.profile.queues_are_locked:
+    if not device or not device.profile.is_known or not device.profile.queues_are_locked:
         return 0
     if failure.call == "ibv_create_qp":
         return sum(ring.size_bytes for ring in device.profile.rings(Caps(**dict(failure.asked))))

@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rdmad.devices.sampler import DEADLINE_SECONDS, Sampler
+from rdmad.diagnosis.counter_history import Counted, updated
+from rdmad.diagnosis.port_history import MAX_PORTS_OF_ADAPTER
+from rdmad.diagnosis.snapshot import Snapshot
 from rdmad.host.counters import Counters
 from rdmad.host.pauses import PauseCounters
-from rdmad.monitor.checks.node import Node
-from rdmad.policy.counter_history import Counted, updated
-from rdmad.policy.port_history import MAX_PORTS_OF_ADAPTER
+from rdmad.monitor.host_readers import Roots
 
 # Less than the deadline, since a device's turn may not come at once.
 STUCK_SECONDS = DEADLINE_SECONDS * 2 / 3
@@ -21,7 +22,8 @@ def _flat(counters: Counters) -> dict[str, int]:
 
 
 class Readings:
-    def __init__(self) -> None:
+    def __init__(self, roots: Roots) -> None:
+        self._roots = roots
         self.counters: dict[str, Counted] = {}
         self.pauses: dict[str, Counted] = {}
         self.times_stuck = Counter[str]()  # In a row, by device.
@@ -30,9 +32,11 @@ class Readings:
         self._asking: asyncio.Future[dict[str, dict[str, int]]] | None = None
         self._interfaces: dict[str, PauseCounters] = {}
 
-    async def take(self, node: Node) -> None:
+    async def take(self, node: Snapshot) -> None:
         folders = {
-            device.name: folder for device, folder in node.folders() if len(device.ports) <= MAX_PORTS_OF_ADAPTER
+            device.name: folder
+            for device, folder in self._roots.folders(node.devices)
+            if len(device.ports) <= MAX_PORTS_OF_ADAPTER
         }
         await asyncio.gather(self._take_counters(folders), self._take_pauses(node))
         node.past.note_counted_drops(self.counters, node.now)
@@ -49,7 +53,7 @@ class Readings:
             readings |= {f"{name}/{number}": _flat(port.counters) for number, port in reading.ports.items()}
         self.counters = updated(self.counters, readings, asyncio.get_running_loop().time())
 
-    async def _take_pauses(self, node: Node) -> None:
+    async def _take_pauses(self, node: Snapshot) -> None:
         netdevs = {
             subject: port.netdevs
             for subject, device, port in node.ports()

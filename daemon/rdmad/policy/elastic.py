@@ -11,11 +11,6 @@ KEPT_INLINE_BYTES = 64
 # A library that searches for the limit of a driver that ignores the ask must find one.
 MAX_AUTOMATIC_INLINE_BYTES = 4096
 
-# If the kernel refuses to resize a CQ, this provider frees the ring that is in use.
-DRIVERS_WITHOUT_SAFE_RESIZE = frozenset({"bnxt_re"})
-# The first refuses a send on a QP that has failed, and the second flushes it only during a poll.
-DRIVERS_WITHOUT_FLUSH_EVENTS = frozenset({"mana", "bnxt_re"})
-
 
 class Size(NamedTuple):
     send_wr: int

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rdmad.policy.fair_table import FairTable
 from rdmad.policy.gids import IpAddress
 from rdmad.protocol.devices import plain
 from rdmad.protocol.reach import PathReport
+from rdmad.runtime.fair_table import FairTable
 
 # Nothing announces that a switch has been mended.
 REMEMBER_SECONDS = 3600

@@ -40,10 +40,6 @@ class Gid(Output):
         return f"infiniband:{self.address.exploded[:19]}"
 
     @functools.cached_property
-    def as_tuple(self) -> tuple[int, str, GidType, str | None]:
-        return self.index, self.text, self.type, self.netdev
-
-    @functools.cached_property
     def plain_address(self) -> IPv4Address | IPv6Address:
         return plain(self.address)
 

@@ -1,4 +1,4 @@
-"""Jobs, and the verbs calls that the kernel has refused them."""
+"""Jobs that have used RDMA."""
 
 from typing import Annotated, Literal
 
@@ -37,34 +37,3 @@ class JobQuery(PageQuery):
 
 class ByJobId(Input):
     id: JobId
-
-
-class RefusedCall(Output):
-    """A verbs call that failed for want of something, with its repeats in the same process."""
-
-    time: float = Field(description="Of the latest repeat, in seconds since 1970.")
-    first_time: float
-    count: int
-    pid: int | None = Field(description="Null: several processes, which failed too fast to be told apart.")
-    command: str | None
-    user: str | None
-    uid: int
-    job: str | None
-    cgroup: str | None
-    device: str | None
-    simulated: bool
-    call: str = Field(description="Such as ibv_reg_mr.")
-    errno: str = Field(description="Such as ENOMEM.")
-    cause: str = Field(description="A reason, such as memlock, cgroup_limit or quota_bytes; or unknown.")
-    size_bytes: int | None = Field(description="The memory that it asked to pin.")
-    limit: str | None = Field(description="The limit that it met, such as memlock, hca_object or max_qp_wr.")
-    limit_value: int | None
-    limit_used: int | None = Field(description="How much of that was in use at that moment.")
-    handled: bool = Field(description="The program told rdmad, and went on with smaller queues or another way.")
-    detail: str
-    fix: str
-
-
-class RefusalQuery(PageQuery):
-    job: JobId | None = None
-    since: float = Field(0, allow_inf_nan=False, description="Only those with a repeat from this time on.")

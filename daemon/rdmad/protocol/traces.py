@@ -1,6 +1,6 @@
 """What rdmad-root tells the daemon."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
@@ -13,6 +13,7 @@ MAX_BRIDGES = 1024
 MAX_DRIVER_ERRORS = 64
 MAX_CGROUP_ERRORS = 32
 MAX_LINE_CHARACTERS = 200
+OTHER_CALL = "driver_object"  # The name of any call that has none of its own.
 
 Number = Annotated[int, Field(strict=True, ge=0, lt=1 << 64)]
 CgroupPath = Annotated[str, Field(max_length=MAX_PATH_CHARACTERS)]
@@ -43,6 +44,14 @@ class FullCgroup(Input):
     used: Number
 
 
+class FirmwareError(Input):
+    """Of a DEVX command. The answer is null where the kernel did not pass it on."""
+
+    opcode: Number
+    status: Number | None = None
+    syndrome: Number | None = None
+
+
 class Trace(Input):
     """A device that a process has opened, or a call of its that failed, as the kernel saw it at that moment."""
 
@@ -62,6 +71,7 @@ class Trace(Input):
     queues: Queues | None = None
     pinning: Pinning | None = None
     full_cgroup: FullCgroup | None = None
+    firmware: FirmwareError | None = None
 
 
 class DriverError(Input):
@@ -80,9 +90,15 @@ class Hardware(Input):
     driver_errors: list[DriverError] | None = Field(None, max_length=MAX_DRIVER_ERRORS)
 
 
+class Tracing(Input):
+    is_on: Flag
+    detail: str = Field(max_length=1000)
+    gaps: list[str] = Field([], max_length=16, description="What it cannot see on this host.")
+    loading: str = Field("", max_length=16, description="Another each time that the probes are set.")
+
+
 class RootReport(Input):
-    tracing: Literal["on", "off"]
-    tracing_detail: str = Field(max_length=1000)
+    tracing: Tracing
     traces: list[Trace] = Field([], max_length=MAX_TRACES_IN_ONE_REPORT)
     lost: Number = Field(0, description="Records that found no room since the last report.")
     memlock_done: list[Number] = Field([], max_length=4096, description="The pids whose limit it has seen to.")

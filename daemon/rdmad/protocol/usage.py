@@ -104,12 +104,13 @@ class Status(Output):
     quotas: list[QuotaUse]
     tracing: Literal["on", "off"] = "off"
     tracing_detail: str = ""
+    tracing_gaps: list[str] = Field([], description="What tracing cannot see on this host.")
     live_jobs: int = 0
     refusals: dict[str, int] = Field(
         {}, description="Calls that the kernel refused since the daemon started, by cause."
     )
     sees_all_processes: bool = Field(True, description="False in a PID namespace of its own.")
-    history_error: str | None = Field(None, description="Why jobs and refusals are not being stored.")
+    history_error: str | None = Field(None, description="Why jobs and incidents are not being stored.")
     narrow_paths: list[NarrowPath] = []
     shown: Shown = Field("all", description="Whose jobs this caller is shown: everybody's, their own, or nobody's.")
 

@@ -6,11 +6,10 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from rdmad.config.file import ConfigError, load_config
+from rdmad.config.settings import Config
 from rdmad.host import sysfs
 from rdmad.host.rdma_max import CHECK_EVERY_SECONDS, RdmaMax
-from rdmad.policy.config import Config
-from rdmad.policy.quotas import kernel_limits
-from rdmad.server.config_file import ConfigError, load_config
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class CgroupLimits:
             log.error("the config was not reloaded, and the old cgroup limits stay: %s", error)
         with contextlib.suppress(OSError):  # The devices cannot be listed just now.
             devices = sysfs.device_names(sysfs.LIVE_ROOT, self._config.devices.is_wanted)
-            self._rdma_max.apply(kernel_limits(self._config), devices)
+            self._rdma_max.apply(self._config.kernel_limits(), devices)
 
     async def run(self, report_errors: Callable[[dict[str, str]], None]) -> None:
         while True:
@@ -36,6 +35,6 @@ class CgroupLimits:
             self.reload_is_due.clear()
             await asyncio.to_thread(self._apply, reloads=reloads)
             report_errors(self._rdma_max.errors)
-            has_work = self._rdma_max.has_work or kernel_limits(self._config)
+            has_work = self._rdma_max.has_work or self._config.kernel_limits()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.reload_is_due.wait(), CHECK_EVERY_SECONDS if has_work else None)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rdmad.host import pci, sysfs
-from rdmad.monitor.checks.kernel_log import meaning_of
 from rdmad.protocol.traces import MAX_BRIDGES, MAX_DRIVER_ERRORS, MAX_LINE_CHARACTERS, DriverError, Hardware
+from rdmad.root.driver_messages import meaning_of
 
 KERNEL_LOG = Path("/dev/kmsg")
 BRIDGES_EVERY_SECONDS = 60

@@ -9,14 +9,15 @@ from pathlib import Path
 
 import click
 
+from rdmad.config.file import DEFAULT_PATH, ConfigError, load_config
 from rdmad.protocol.text import printable
 from rdmad.root import memlock
 from rdmad.root.cgroup_limits import CgroupLimits
 from rdmad.root.hardware import HardwareWatch
 from rdmad.root.reporter import Reporter
 from rdmad.root.tracer import Tracer
+from rdmad.runtime import logs
 from rdmad.runtime.locations import ROOT_STATE_DIR, SYSTEM_SOCKET
-from rdmad.server import config_file, logs
 
 _PATH = click.Path(path_type=Path)
 
@@ -28,7 +29,7 @@ async def _run(socket: Path, config: Path | None, limits: CgroupLimits) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     reporter = Reporter(socket, partial(memlock.raise_limit, config), limits.reload_is_due.set)
     async with asyncio.TaskGroup() as group:
-        parts = reporter, Tracer(reporter.set_state, reporter.add), HardwareWatch(reporter.set_hardware)
+        parts = reporter, Tracer(reporter.set_tracing, reporter.add), HardwareWatch(reporter.set_hardware)
         tasks = [group.create_task(each.run()) for each in parts]
         tasks.append(group.create_task(limits.run(reporter.set_cgroup_errors)))
         await stop.wait()
@@ -38,7 +39,7 @@ async def _run(socket: Path, config: Path | None, limits: CgroupLimits) -> None:
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--socket", type=_PATH, metavar="PATH", default=SYSTEM_SOCKET, show_default=True, help="The daemon's.")
-@click.option("--config", type=_PATH, metavar="FILE", help=f"Default: {config_file.DEFAULT_PATH}, if it exists.")
+@click.option("--config", type=_PATH, metavar="FILE", help=f"Default: {DEFAULT_PATH}, if it exists.")
 @click.option(
     "--state-dir",
     type=_PATH,
@@ -51,8 +52,8 @@ async def _run(socket: Path, config: Path | None, limits: CgroupLimits) -> None:
 def main(socket: Path, config: Path | None, state_dir: Path) -> None:
     """The privileged part of rdmad. It traces refused calls, sets limits, and reads what only root can."""
     try:
-        limits = CgroupLimits(config_file.load_config(config), config, state_dir)
-    except config_file.ConfigError as error:
+        limits = CgroupLimits(load_config(config), config, state_dir)
+    except ConfigError as error:
         click.echo(f"rdmad-root: {printable(str(error))}", err=True)
         sys.exit(2)
     if os.geteuid() != 0:

@@ -4,11 +4,9 @@ import logging
 import resource
 from pathlib import Path
 
-from rdmad.broker.records import identity_of
+from rdmad.config.file import ConfigError, load_config
 from rdmad.host import process
-from rdmad.policy.quotas import memlock_bytes_for
 from rdmad.protocol.text import size_text
-from rdmad.server.config_file import ConfigError, load_config
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +15,7 @@ def raise_limit(config_path: Path | None, pid: int) -> None:
     """Blocks. The config is read anew, so that it needs no reload."""
     try:
         config, facts = load_config(config_path), process.read_facts(pid)
-        wanted_bytes = memlock_bytes_for(config, identity_of(facts), process.host_memory_bytes())
+        wanted_bytes = config.memlock_bytes_for(facts.identity, process.host_memory_bytes())
         before = resource.prlimit(pid, resource.RLIMIT_MEMLOCK)
         soft, hard = (each if each < 0 else max(each, wanted_bytes) for each in before)  # Negative is no limit.
         if (soft, hard) != before and facts.started and process.start_time(pid) == facts.started:

@@ -1,163 +1,159 @@
-"""Puts the lines of the bpftrace program together. Names in them are other people's text."""
+"""Turns the BPF program's records into traces. native/trace/record.h has the same layout, and says what is in it."""
 
-import contextlib
 import errno
-import json
 import mmap
-import re
 import resource
+import struct
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from rdmad.host.cgroups import only_root_may_write, vouched_part
 from rdmad.host.process import CAP_IPC_LOCK, pinned_size
-from rdmad.policy.fair_table import FairTable
-from rdmad.protocol.traces import MAX_PATH_CHARACTERS, FullCgroup, Pinning, Queues, Trace
-from rdmad.root.program import CALLS, OTHER_CALL
+from rdmad.protocol.traces import MAX_PATH_CHARACTERS, FullCgroup, Pinning, Trace
+from rdmad.root import uverbs
+from rdmad.runtime.fair_table import FairTable
 
-MAX_UNFINISHED = 1024
+MAX_ATTRIBUTES, MAX_PAYLOAD_BYTES, MAX_FULL_POOLS = 16, 128, 16
 MAX_REMEMBERED = 4096
 NO_LIMIT = resource.RLIM_INFINITY % (1 << 64)
-_RESOURCES = ("hca_handle", "hca_object")
 
-Level = tuple[str, bool]  # A cgroup's name, and whether only root may write to it.
+KEY = struct.Struct("=IIIIQ")
+REPEATS = struct.Struct("=Q8x")
+FULL_POOL = struct.Struct("=II4i64s")
+LEVEL = struct.Struct("=IIII160s")
+RECORD = struct.Struct(
+    f"=II{KEY.size}s6Q4I16s{uverbs.HEADER.size}s{MAX_ATTRIBUTES * uverbs.ATTRIBUTE.size}s"
+    f"{MAX_ATTRIBUTES * MAX_PAYLOAD_BYTES}s{MAX_FULL_POOLS * FULL_POOL.size}s"
+)
 
-
-@dataclass
-class _Parts:
-    levels: dict[int, dict[int, Level]] = field(default_factory=lambda: defaultdict(dict))  # By hierarchy, then depth.
-    numbers: dict[str, list[int]] = field(default_factory=dict)
-    device: str | None = None
-
-
-def _mended(line: bytes) -> str:
-    """bpftrace 0.17 writes a byte above 127 as a negative number's escape, which JSON would read as something else."""
-    as_bytes = re.sub(rb"\\uffffff(..)|\\.", lambda found: bytes([int(found[1], 16)]) if found[1] else found[0], line)
-    return as_bytes.decode(errors="replace")
+Levels = dict[int, tuple[str, bool]]  # By depth: a cgroup's name, and whether only root may write to it.
 
 
-def _paths(levels: dict[int, Level]) -> list[str]:
-    """From the top down, as far as the lines go without a gap."""
+class Key(NamedTuple):
+    uid: int
+    error: int
+    command: int
+    pid: int
+    digest: int
+
+
+class _Record(NamedTuple):
+    size_bytes: int
+    device_number: int
+    key: bytes
+    soft_memlock_bytes: int
+    hard_memlock_bytes: int
+    pinned_pages: int
+    pinning_address: int
+    pinning_bytes: int
+    pages_before_pinning: int
+    user_namespace_depth: int
+    capabilities: int
+    full_pool_count: int
+    level_count: int
+    command_name: bytes
+    header: bytes
+    attributes: bytes
+    payloads: bytes
+    full_pools: bytes
+
+
+def _text(data: bytes) -> str:
+    return data.partition(b"\0")[0].decode(errors="replace")
+
+
+def _paths(levels: Levels) -> list[str]:
+    """From the top down, as far as the levels go without a gap."""
     paths = ["/"]
     while level := levels.get(len(paths)):
         paths.append(f"{paths[-1].rstrip('/')}/{level[0]}")
     return [path for path in paths if len(path) <= MAX_PATH_CHARACTERS]
 
 
-def _vouched(levels: dict[int, Level]) -> str:
+def _vouched(levels: Levels) -> str:
     paths = _paths(levels)
     others = {path for depth, path in enumerate(paths) if depth and not levels[depth][1]}
     return vouched_part(paths[-1], lambda path: path not in others)
 
 
-def _pinning(parts: _Parts) -> Pinning | None:
-    if "pin" not in parts.numbers:
+def _pinning(record: _Record, region: uverbs.Range | None) -> Pinning | None:
+    """A region's size is in its command. Only a probe on the pinning sees a queue's."""
+    address, size_bytes = region or (record.pinning_address, record.pinning_bytes)
+    if not size_bytes:
         return None
-    size_bytes, address, _ = parts.numbers["pin"]
-    soft_bytes, hard_bytes, _, namespace_level, capabilities = parts.numbers["limits"]
-    is_exempt = namespace_level == 0 and capabilities & CAP_IPC_LOCK
+    is_exempt = record.user_namespace_depth == 0 and record.capabilities & CAP_IPC_LOCK
     return Pinning(
         size_bytes=size_bytes,
         needed_bytes=pinned_size(address, size_bytes),
-        limit_bytes=None if is_exempt or soft_bytes == NO_LIMIT else soft_bytes,
-        hard_limit_bytes=None if hard_bytes == NO_LIMIT else hard_bytes,
+        limit_bytes=None if is_exempt or record.soft_memlock_bytes == NO_LIMIT else record.soft_memlock_bytes,
+        hard_limit_bytes=None if record.hard_memlock_bytes == NO_LIMIT else record.hard_memlock_bytes,
     )
 
 
-def _queues(parts: _Parts) -> Queues | None:
-    if "queues" not in parts.numbers:
-        return None
-    depths, entries, inline = parts.numbers["queues"]
-    recv_wr, send_wr = divmod(depths, 1 << 32)
-    return Queues(send_wr=send_wr, recv_wr=recv_wr, sge=max(divmod(entries, 1 << 32)), inline=inline)
+def _full_cgroup(record: _Record, hierarchies: dict[int, Levels], device: str | None, call: str) -> FullCgroup | None:
+    index, name = (0, "hca_handle") if call == "ibv_open_device" else (1, "hca_object")
+    for hierarchy, depth, *counts, on in FULL_POOL.iter_unpack(
+        record.full_pools[: record.full_pool_count * FULL_POOL.size]
+    ):
+        limit, used = counts[index], counts[2 + index]
+        if _text(on) == device and used >= limit >= 0:
+            path = _paths(hierarchies.get(hierarchy, {}))[: depth + 1][-1]
+            return FullCgroup(cgroup=path, resource=name, limit=limit, used=used)
+    return None
 
 
-def _full_cgroup(parts: _Parts) -> FullCgroup | None:
-    if "full" not in parts.numbers:
-        return None
-    hierarchy, depth, index, limit, used = parts.numbers["full"]
-    path = _paths(parts.levels[hierarchy])[: depth + 1][-1]
-    return FullCgroup(cgroup=path, resource=_RESOURCES[index], limit=limit, used=used)
+def split(data: bytes) -> Iterator[bytes]:
+    start = 0
+    while (size_bytes := int.from_bytes(data[start : start + 4], "little")) >= RECORD.size:
+        yield data[start : start + size_bytes]
+        start += size_bytes
 
 
 class Records:
-    def __init__(self) -> None:
-        self.is_ready = False
-        self.lost = 0
-        self._unfinished: dict[int, _Parts] = {}  # by thread
-        self._firsts: FairTable[tuple[int, int, int, int], Trace] = FairTable(MAX_REMEMBERED)
+    """It remembers each recent record, since its repeats come later, and only as a count."""
 
-    def read(self, line: bytes, now: float) -> list[Trace]:
-        try:
-            message = json.loads(_mended(line), strict=False) if line.strip() else {}
-            match message.get("type"), message.get("data"):
-                case "printf", "ready":
-                    self.is_ready = True
-                case "printf", str(text):
-                    return self._on_text(text, now)
-                case "map", dict(maps):
-                    return self._on_repeats(maps.get("@repeats0", {}) | maps.get("@repeats1", {}), now)
-                case "lost_events", {"events": int(count)}:
-                    self.lost += count
-                    self._unfinished.clear()
-        except (ValueError, LookupError):
-            self.lost += 1  # Some of its lines were.
-        return []
+    def __init__(self, device_name: Callable[[int], str | None]) -> None:
+        """`device_name` takes the kernel's number of a uverbs device file."""
+        self._device_name = device_name
+        self._recent: FairTable[Key, Trace] = FairTable(MAX_REMEMBERED)
 
-    def _parts(self, thread: int) -> _Parts:
-        if len(self._unfinished) > MAX_UNFINISHED:
-            self._unfinished.clear()
-        return self._unfinished.setdefault(thread, _Parts())
-
-    def _on_text(self, text: str, now: float) -> list[Trace]:
-        kind, thread, rest = text.split(" ", 2)
-        parts = self._parts(int(thread))
-        match kind:
-            case "cgroup":
-                hierarchy, depth, owner, mode, name = rest.split(" ", 4)
-                parts.levels[int(hierarchy)][int(depth)] = name, only_root_may_write(int(owner), int(mode))
-            case "device":
-                parts.device = rest or None
-            case "call":
-                *numbers, command = rest.split(" ", 4)
-                del self._unfinished[int(thread)]
-                return self._finish(parts, [*map(int, numbers)], command, now)
-            case _:
-                parts.numbers.setdefault(kind, [*map(int, rest.split())])
-        return []
-
-    def _finish(self, parts: _Parts, numbers: list[int], command: str, now: float) -> list[Trace]:
-        pid, uid, made, error_number = numbers
-        if error_number and error_number not in errno.errorcode:
-            return []  # Such as a call that is to be restarted.
-        hierarchies = [parts.levels[number] for number in sorted(parts.levels)]
-        pinned_pages = (parts.numbers.get("pin") or parts.numbers["limits"])[2]
+    def trace_of(self, data: bytes, now: float) -> Trace | None:
+        record = _Record(*RECORD.unpack_from(data))
+        key = Key(*KEY.unpack(record.key))
+        if key.error and key.error not in errno.errorcode:
+            return None  # Such as a call that is to be restarted.
+        hierarchies: dict[int, Levels] = defaultdict(dict)
+        for hierarchy, depth, owner_uid, mode, name in LEVEL.iter_unpack(data[RECORD.size :]):
+            hierarchies[hierarchy][depth] = _text(name), only_root_may_write(owner_uid, mode)
+        in_order = [hierarchies[number] for number in sorted(hierarchies)]
+        payloads = [record.payloads[at * MAX_PAYLOAD_BYTES :][:MAX_PAYLOAD_BYTES] for at in range(MAX_ATTRIBUTES)]
+        command = uverbs.decode(record.header, record.attributes, payloads)
+        device = self._device_name(record.device_number)
+        # What the call had pinned before it failed has been given back by now.
+        pinned_pages = record.pages_before_pinning if record.pinning_bytes else record.pinned_pages
         trace = Trace(
             time=now,
-            pid=pid,
-            uid=uid,
-            command=command or None,
-            cgroup=_paths(hierarchies[0])[-1] if hierarchies else "/",
-            vouched_cgroups=list(dict.fromkeys(map(_vouched, hierarchies))),
-            device=parts.device,
-            call=CALLS.get(made, OTHER_CALL),
-            errno=error_number or None,
-            pinned_bytes=pinned_pages * mmap.PAGESIZE,
-            queues=_queues(parts),
-            pinning=_pinning(parts),
-            full_cgroup=_full_cgroup(parts),
+            pid=key.pid,
+            uid=key.uid,
+            command=_text(record.command_name) or None,
+            cgroup=_paths(in_order[0])[-1] if in_order else "/",
+            vouched_cgroups=list(dict.fromkeys(map(_vouched, in_order))),
+            device=device,
+            call=command.call,
+            errno=key.error or None,
+            pinned_bytes=pinned_pages * mmap.PAGESIZE % (1 << 64),
+            queues=command.queues,
+            pinning=_pinning(record, command.region),
+            full_cgroup=_full_cgroup(record, hierarchies, device, command.call),
+            firmware=command.firmware,
         )
-        self._firsts.put(uid, (pid, made, error_number, parts.numbers.get("queues", [0])[0]), trace)
-        return [trace]
+        for remembered_as in (key, key._replace(digest=0)):
+            self._recent.put(key.uid, remembered_as, trace)
+        return trace
 
-    def _on_repeats(self, counts: dict[str, Any], now: float) -> list[Trace]:
-        traces = []
-        for key, count in counts.items():
-            uid, pid, made, error_number, depths = map(int, key.split(","))
-            with contextlib.suppress(ValueError):
-                first = self._firsts.get((pid, made, error_number, depths % (1 << 64))) or Trace(
-                    time=now, uid=uid, call=CALLS.get(made, OTHER_CALL), errno=error_number
-                )
-                traces.append(first.model_copy(update={"time": now, "count": count}))
-        return traces
+    def repeats_of(self, key: Key, count: int, now: float) -> Trace | None:
+        if key.error not in errno.errorcode:
+            return None
+        first = self._recent.get(key) or Trace(time=now, uid=key.uid, call=uverbs.name_of(key.command), errno=key.error)
+        return first.model_copy(update={"time": now, "count": count})

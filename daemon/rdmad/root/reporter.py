@@ -7,12 +7,10 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from rdmad.client.grants.daemon_socket import DaemonSocket, NoDaemon
 from rdmad.host import pods, process
-from rdmad.policy.fair_table import FairTable
-from rdmad.policy.jobs import Launcher, job_of
 from rdmad.protocol.errors import Problem
 from rdmad.protocol.events import Event
+from rdmad.protocol.identity import Launcher, job_of
 from rdmad.protocol.traces import (
     MAX_CGROUP_ERRORS,
     MAX_LINE_CHARACTERS,
@@ -20,7 +18,10 @@ from rdmad.protocol.traces import (
     MAX_TRACES_IN_ONE_REPORT,
     Hardware,
     Trace,
+    Tracing,
 )
+from rdmad.runtime.daemon_socket import DaemonSocket, NoDaemon
+from rdmad.runtime.fair_table import FairTable
 
 MAX_WAITING = 4096
 MAX_REPORT_BYTES = 200 << 10  # The daemon takes calls of 256 KiB.
@@ -45,7 +46,7 @@ class Reporter:
         self._paths = (str(socket_path),)
         self._raise_memlock, self._reload = raise_memlock, reload
         self._cgroup_errors: dict[str, str] = {}
-        self._state = {"tracing": "off", "tracing_detail": "bpftrace is starting"}
+        self._tracing = Tracing(is_on=False, detail="it is starting")
         self._waiting: FairTable[tuple[object, ...], Trace] = FairTable(MAX_WAITING)
         self._lost = 0
         self._memlock_done: list[int] = []
@@ -66,16 +67,26 @@ class Reporter:
             self._cgroup_errors = told
             self._has_news.set()
 
-    def set_state(self, is_tracing: bool, detail: str) -> None:
-        before, self._state = self._state, {"tracing": "on" if is_tracing else "off", "tracing_detail": detail}
-        if self._state != before:
-            log.log(logging.INFO if is_tracing else logging.WARNING, "tracing is %s: %s", *self._state.values())
+    def set_tracing(self, tracing: Tracing) -> None:
+        if tracing != self._tracing:
+            level, word = (logging.INFO, "on") if tracing.is_on else (logging.WARNING, "off")
+            log.log(level, "tracing is %s: %s", word, tracing.detail)
+            self._tracing = tracing
             self._has_news.set()
 
     def add(self, traces: list[Trace], lost: int = 0) -> None:
         self._lost += lost
         for trace in traces:
-            key = trace.pid, trace.uid, trace.call, trace.errno, trace.device, trace.queues
+            key = (
+                trace.pid,
+                trace.uid,
+                trace.call,
+                trace.errno,
+                trace.device,
+                trace.queues,
+                trace.pinning,
+                trace.firmware,
+            )
             if earlier := self._waiting.get(key):
                 trace = earlier.model_copy(update={"count": earlier.count + trace.count})
             # Those that explain a death must not make way for a user's many successes and probes.
@@ -112,7 +123,7 @@ class Reporter:
             while True:
                 self._has_news.clear()
                 hardware = None if self._hardware is told_of else self._hardware
-                state = {**self._state, "hardware": hardware, "cgroup_errors": self._cgroup_errors}
+                state = {"tracing": self._tracing, "hardware": hardware, "cgroup_errors": self._cgroup_errors}
                 told_of = self._hardware
                 traces = self._take_some()
                 done, self._memlock_done, lost, self._lost = self._memlock_done, [], self._lost, 0

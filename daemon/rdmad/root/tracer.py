@@ -1,33 +1,32 @@
-"""Runs bpftrace, and starts it again if it ends or the modules that it probes change."""
+"""Loads the BPF program, reads its records, and loads it again when a module that it probes is replaced."""
 
 import asyncio
 import contextlib
 import os
 import re
-import shutil
 import time
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from rdmad.host import btf, linux, process
-from rdmad.protocol.text import printable
-from rdmad.protocol.traces import Trace
-from rdmad.root import program
-from rdmad.root.records import Records
+from rdmad.host import process, sysfs
+from rdmad.protocol.traces import Trace, Tracing
+from rdmad.root import records
+from rdmad.root.libbpf import LIBRARY, BpfObject
 
-FIRST_RETRY_SECONDS = 5
-LONGEST_RETRY_SECONDS = 600
-# For what is missing, as bpftrace may come later.
-LOOK_AGAIN_SECONDS = 30
+OBJECT = Path(__file__).parent.with_name("trace.bpf.o")
+KERNEL_BTF = Path("/sys/kernel/btf/vmlinux")
+MAIN_FUNCTION = "ib_uverbs_ioctl"
+# NVIDIA's drivers pin through the second. From Linux 7.2 on there is only the third, with or without underscores.
+PINNING_FUNCTIONS = r"(?:__)?ib_umem_get(?:_peer|_va)?"
+PROBED_MODULES = ("ib_core", "ib_uverbs")
+
+LOOK_AGAIN_SECONDS = 30  # For what is missing.
 LOOK_AT_MODULES_SECONDS = 5
-START_SECONDS = 600
-MAX_LINE_BYTES = 1 << 20
-MAX_COMPLAINT_CHARACTERS = 400
-PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
+COUNT_EVERY_SECONDS = 1
 
 _CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = (1 << bit for bit in (21, 38, 39))
 _MODULES = Path("/sys/module")
+_NO_PINNING_PROBE = "how much memory a queue needed, so a memlock limit that refuses a QP or a CQ may not be named"
 
 
 class CannotTrace(Exception):
@@ -35,108 +34,136 @@ class CannotTrace(Exception):
 
 
 def _loaded_modules() -> dict[str, int]:
-    """With the inode of each one's folder, which is another after a reload. Blocks."""
+    """With the inode of each one's folder, which is another after a reload."""
     inodes = {}
-    for name in program.PROBED_MODULES:
+    for name in PROBED_MODULES:
         with contextlib.suppress(FileNotFoundError):
             inodes[name] = (_MODULES / name).stat().st_ino
     return inodes
 
 
-def _prepare() -> tuple[str, str]:
-    """Gives bpftrace's path and its program. Blocks."""
-    if not (bpftrace := shutil.which("bpftrace", path=os.environ.get("PATH", PATH))):
-        raise CannotTrace("bpftrace is not installed")
+def _device_name(number: int) -> str | None:
+    major, minor = divmod(number, 1 << 20)
+    return sysfs.read(f"/sys/dev/char/{major}:{minor}/ibdev")
+
+
+def _require_the_means() -> None:
+    if not OBJECT.exists():
+        why = sysfs.read(OBJECT.with_suffix(".missing")) or "it is missing"
+        fix = "Install it again with clang and libbpf's headers"
+        raise CannotTrace(f"rdmad was installed without its BPF program, as {why[:400]}. {fix}")
     held = process.own_capabilities()
     if not (held & _CAP_SYS_ADMIN or (held & _CAP_BPF and held & _CAP_PERFMON)):
         raise CannotTrace("rdmad-root lacks the capabilities for tracing: CAP_SYS_ADMIN, or CAP_BPF and CAP_PERFMON")
-    if not (_MODULES / "ib_uverbs").exists():
+    if not Path("/sys/class/infiniband_verbs").exists():
         raise CannotTrace("the module ib_uverbs is not loaded")
-    if not btf.KERNEL_BTF.exists():
+    if not KERNEL_BTF.exists():
         raise CannotTrace("the kernel was built without BTF (CONFIG_DEBUG_INFO_BTF)")
-    with Path("/proc/kallsyms").open() as lines:
-        symbols = {line.split()[2] for line in lines if "ib_" in line or "create_cq" in line or "rdmacg" in line}
-    if program.CHARGE_SYMBOL not in symbols:
-        raise CannotTrace("the kernel was built without the rdma cgroup (CONFIG_CGROUP_RDMA)")
-    v1_controllers = set(re.split(r"[:,\n]", re.sub(r":/.*", "", Path("/proc/self/cgroup").read_text())))
-    try:
-        return bpftrace, program.text_for(symbols, btf.Btf(btf.KERNEL_BTF.read_bytes()).number, v1_controllers)
-    except KeyError as error:
-        raise CannotTrace(f"this kernel's types are not as expected: it has no {error}") from None
+
+
+class Probes:
+    """The program in the kernel. All of this blocks."""
+
+    def __init__(self) -> None:
+        _require_the_means()
+        try:
+            self._bpf = BpfObject()
+        except OSError:
+            raise CannotTrace(f"libbpf is not installed ({LIBRARY})") from None
+        try:
+            self._bpf.load(OBJECT)
+            self.descriptor = self._bpf.open_ring("records")
+            self._bpf.attach("on_command", MAIN_FUNCTION)
+            self._bpf.attach("on_return", MAIN_FUNCTION, at_return=True)
+        except OSError as error:
+            self._bpf.close()
+            raise CannotTrace(
+                f"the kernel refused the BPF program: {error.strerror}. See journalctl -u rdmad-root"
+            ) from None
+        self.gaps = [] if self._probe_pinning() else [_NO_PINNING_PROBE]
+        self._records = records.Records(_device_name)
+        self._counts: dict[bytes, int] = {}
+        self._lost = 0
+
+    def _probe_pinning(self) -> bool:
+        attached = False
+        with contextlib.suppress(OSError):
+            for name in set(re.findall(rf" [tT] ({PINNING_FUNCTIONS})\s", Path("/proc/kallsyms").read_text())):
+                with contextlib.suppress(OSError):
+                    self._bpf.attach("on_pinning", name)
+                    attached = True
+        return attached
+
+    @property
+    def is_counting(self) -> bool:
+        return bool(self._counts)
+
+    def take_records(self) -> list[Trace]:
+        traces = (self._records.trace_of(each, time.time()) for each in records.split(self._bpf.take_records()))
+        return list(filter(None, traces))
+
+    def take_counts(self) -> tuple[list[Trace], int]:
+        """The calls that got no record of their own, and how many were not even counted."""
+        found = self._bpf.items("repeats", records.KEY.size, records.REPEATS.size)
+        before, self._counts = self._counts, {key: records.REPEATS.unpack(value)[0] for key, value in found}
+        traces: list[Trace | None] = [*self.take_records()]  # Each must be known ahead of its repeats.
+        for key, count in list(self._counts.items()):
+            if more := count - before.get(key, 0):
+                traces.append(self._records.repeats_of(records.Key(*records.KEY.unpack(key)), more, time.time()))
+            elif key in before:
+                self._bpf.delete("repeats", key)
+                del self._counts[key]
+        lost_before, self._lost = self._lost, int.from_bytes(next(self._bpf.items("lost", 4, 8))[1], "little")
+        return list(filter(None, traces)), self._lost - lost_before
+
+    def close(self) -> None:
+        self._bpf.close()
 
 
 class Tracer:
-    def __init__(self, on_state: Callable[[bool, str], None], on_traces: Callable[[list[Trace], int], None]) -> None:
-        """`on_traces` also gets the number of lines that were lost."""
+    def __init__(self, on_state: Callable[[Tracing], None], on_traces: Callable[[list[Trace], int], None]) -> None:
+        """`on_traces` also gets the number of calls that were lost."""
         self._on_state, self._on_traces = on_state, on_traces
 
     async def run(self) -> None:
-        """A probe dies with its module and does not come back with it, and bpftrace notices neither."""
+        """A probe dies with its module, and does not come back with it."""
         while True:
-            probed = await asyncio.to_thread(_loaded_modules)
-            async with asyncio.TaskGroup() as group:
-                tracing = group.create_task(self._keep_tracing())
-                while await asyncio.to_thread(_loaded_modules) == probed:
-                    await asyncio.sleep(LOOK_AT_MODULES_SECONDS)
-                tracing.cancel()
-                self._on_state(False, "bpftrace is starting again, since an RDMA module was loaded or unloaded")
-
-    async def _keep_tracing(self) -> None:
-        pause_seconds = FIRST_RETRY_SECONDS
-        while True:
+            modules = await asyncio.to_thread(_loaded_modules)
             try:
-                bpftrace, text = await asyncio.to_thread(_prepare)
-            except (CannotTrace, OSError) as error:
-                self._on_state(False, str(error))
-                await asyncio.sleep(LOOK_AGAIN_SECONDS)
+                probes = await asyncio.to_thread(Probes)
+            except CannotTrace as why:
+                self._on_state(Tracing(is_on=False, detail=str(why)))
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._until_changed(modules), LOOK_AGAIN_SECONDS)
                 continue
-            started = time.monotonic()
-            self._on_state(False, await self._trace(bpftrace, text))
-            if time.monotonic() > started + LONGEST_RETRY_SECONDS:
-                pause_seconds = FIRST_RETRY_SECONDS
-            await asyncio.sleep(pause_seconds)
-            pause_seconds = min(2 * pause_seconds, LONGEST_RETRY_SECONDS)
+            detail = "a BPF program records the verbs calls that fail"
+            self._on_state(Tracing(is_on=True, detail=detail, gaps=probes.gaps, loading=os.urandom(4).hex()))
+            await self._read(probes, asyncio.create_task(self._until_changed(modules)))
+            await asyncio.to_thread(probes.close)
 
-    async def _trace(self, bpftrace: str, text: str) -> str:
-        """Gives why it ended."""
-        length = str(program.MAX_NAME_BYTES)
+    @staticmethod
+    async def _until_changed(modules: dict[str, int]) -> None:
+        while await asyncio.to_thread(_loaded_modules) == modules:
+            await asyncio.sleep(LOOK_AT_MODULES_SECONDS)
+
+    async def _read(self, probes: Probes, replaced: asyncio.Task[None]) -> None:
+        """While no call fails, nothing wakes it."""
+        loop, count_at = asyncio.get_running_loop(), None
         try:
-            child = await asyncio.create_subprocess_exec(
-                *(bpftrace, "--no-warnings", "-f", "json", "-B", "none", "-e", text),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
-                env={"PATH": PATH, "BPFTRACE_STRLEN": length, "BPFTRACE_MAX_STRLEN": length},
-                limit=MAX_LINE_BYTES,
-                preexec_fn=linux.die_with_parent,
-            )
-        except OSError as error:
-            return f"bpftrace could not be started: {error}"
-        complaints: deque[str] = deque(maxlen=20)
-        try:
-            await asyncio.gather(self._read(child.stdout), _keep_lines(child.stderr, complaints))
-        except TimeoutError:
-            return f"bpftrace did not start within {START_SECONDS} s"
+            while not replaced.done():
+                readable = loop.create_future()
+                loop.add_reader(probes.descriptor, lambda done=readable: done.done() or done.set_result(None))  # type: ignore[misc]
+                timeout = None if count_at is None else max(0, count_at - loop.time())
+                await asyncio.wait([readable, replaced], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+                loop.remove_reader(probes.descriptor)
+                if count_at is not None and loop.time() >= count_at:
+                    traces, lost = await asyncio.to_thread(probes.take_counts)
+                    count_at = loop.time() + COUNT_EVERY_SECONDS if probes.is_counting or traces else None
+                else:
+                    traces, lost = await asyncio.to_thread(probes.take_records), 0
+                    count_at = count_at or loop.time() + COUNT_EVERY_SECONDS
+                if traces or lost:
+                    self._on_traces(traces, lost)
         finally:
-            if child.returncode is None:
-                child.kill()
-            await child.wait()
-        words = next((line for line in complaints if "ERROR" in line), "".join(complaints))
-        return f"bpftrace ended with status {child.returncode}: {printable(words.strip())[-MAX_COMPLAINT_CHARACTERS:]}"
-
-    async def _read(self, output: asyncio.StreamReader | None) -> None:
-        records = Records()
-        async with asyncio.timeout(START_SECONDS) as starting:
-            while output and (line := await output.readline()):
-                traces = records.read(line, time.time())
-                if traces or records.lost:
-                    self._on_traces(traces, records.lost)
-                    records.lost = 0
-                if records.is_ready and starting.when():
-                    starting.reschedule(None)
-                    self._on_state(True, "bpftrace is watching the calls that make objects")
-
-
-async def _keep_lines(source: asyncio.StreamReader | None, lines: deque[str]) -> None:
-    while source and (line := await source.readline()):
-        lines.append(line.decode(errors="replace"))
+            loop.remove_reader(probes.descriptor)
+            replaced.cancel()

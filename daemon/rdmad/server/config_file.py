@@ -1,28 +1,18 @@
-"""Reads the config file, and the files that it names."""
+"""Checks the config against this host, and reads the files that it names."""
 
 import grp
 import logging
 import pwd
 import ssl
-import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from rdmad.policy.config import Config
-from rdmad.policy.findings import require_known
-from rdmad.protocol.base import explain
-
-DEFAULT_PATH = Path("/etc/rdmad/rdmad.toml")
-MAX_FILE_BYTES = 1 << 20
+from rdmad.config.file import DEFAULT_PATH, ConfigError, load_config, read_text
+from rdmad.config.settings import Config
+from rdmad.diagnosis.runner import require_known
 
 log = logging.getLogger(__name__)
-
-
-class ConfigError(Exception):
-    """The message names the file, and the key or the line."""
 
 
 @dataclass(frozen=True)
@@ -32,39 +22,14 @@ class Settings:
     tls: ssl.SSLContext | None
 
 
-def _read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path}: it is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
-    if len(text) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path}: it is longer than {MAX_FILE_BYTES} bytes")
-    return text
-
-
 def _read_token(path: Path) -> str:
     try:
-        token = _read_text(path).strip()
+        token = read_text(path).strip()
     except ConfigError as error:
         raise ConfigError(f"http.token_file: {error}") from error
     if not token or not all("!" <= character <= "~" for character in token):
         raise ConfigError(f"http.token_file: {path} should hold one word of printable ASCII")
     return token
-
-
-def load_config(path: Path | None) -> Config:
-    if path is None and not DEFAULT_PATH.exists():
-        return Config()
-    path = path or DEFAULT_PATH
-    try:
-        return Config.model_validate(tomllib.loads(_read_text(path)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{path}: it is not valid TOML: {error}") from error
-    except ValidationError as error:
-        raise ConfigError(f"{path}: {explain(error)}") from error
 
 
 def _read_tls(certificate: Path, key: Path | None) -> ssl.SSLContext:
@@ -107,6 +72,10 @@ def _mistakes(config: Config) -> Iterator[str]:
 
 def load(path: Path | None, *, strictly: bool = False) -> Settings:
     config = load_config(path)
+    try:
+        require_known(config.doctor.severity)
+    except ValueError as error:
+        raise ConfigError(f"{path or DEFAULT_PATH}: doctor.severity: {error}") from error
     for mistake in _mistakes(config):
         if strictly:
             raise ConfigError(f"{path or DEFAULT_PATH}: {mistake}")

@@ -13,12 +13,13 @@ from pathlib import Path
 from aiohttp.http import HttpProcessingError
 
 from rdmad.api.service import Service
-from rdmad.api.views import VERSION
+from rdmad.config.file import ConfigError
 from rdmad.host import linux, systemd
+from rdmad.monitor.status import VERSION
 from rdmad.protocol.text import printable, split_address
 from rdmad.runtime.locations import HISTORY_DIR, SYSTEM_SOCKET
-from rdmad.server import config_file, http_front, http_server, logs, sockets, varlink_front
-from rdmad.server.config_file import ConfigError, Settings
+from rdmad.server import config_file, event_log, http_front, http_server, sockets, varlink_front
+from rdmad.server.config_file import Settings
 from rdmad.server.http_guard import Guard, is_loopback
 from rdmad.server.members import Members
 from rdmad.server.metrics import Metrics
@@ -114,7 +115,7 @@ async def run(options: Options, settings: Settings) -> None:
         )
         if not service.monitor.sees_all_processes:
             log.warning("rdmad is in a PID namespace of its own, and sees no holder outside it")
-        service.books.events.taps.append(logs.log_event)
+        service.books.events.taps.append(event_log.log_event)
         metrics = Metrics(service)
         address = options.listen or config.http.listen
         members = Members(socket_path)

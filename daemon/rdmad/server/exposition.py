@@ -1,35 +1,35 @@
-"""Prometheus' text format. prometheus-client takes longer to write it than sysfs takes to be read."""
+"""Metric families, as prometheus-client takes them."""
 
-import functools
 from collections.abc import Iterable
 
-MAX_LABELS_CACHED = 4096
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 Samples = Iterable[tuple[tuple[str, ...], float]]
 
 
-@functools.lru_cache(MAX_LABELS_CACHED)
-def quoted(text: str) -> str:
-    text = text.encode(errors="replace").decode()
-    return '"' + text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n") + '"'
+class _Collected(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
 
 
-def family_text(name: str, description: str, lines: Iterable[str]) -> str:
-    """Each line is what follows the name in one sample."""
-    kind = "counter" if name.endswith("_total") else "gauge"
-    return f"# HELP {name} {description}\n# TYPE {name} {kind}\n" + "".join([f"{name}{line}\n" for line in lines])
+def text_of(families: Iterable[Metric]) -> bytes:
+    return generate_latest(_Collected(families))
 
 
-@functools.lru_cache(MAX_LABELS_CACHED)
-def _label_set(names: tuple[str, ...], values: tuple[str, ...]) -> str:
-    pairs = [f"{name}={quoted(value)}" for name, value in sorted(zip(names, values, strict=True))]
-    return f"{{{','.join(pairs)}}}" if pairs else ""
+def family(name: str, description: str, labels: tuple[str, ...], samples: Samples, prefix: str = "rdmad_") -> Metric:
+    """A label's value must be text that can be encoded, as that of `printable` is."""
+    made = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+        prefix + name, description, labels=labels
+    )
+    for values, value in samples:
+        made.add_metric(values, value)
+    return made
 
 
-def family(name: str, description: str, labels: tuple[str, ...], samples: Samples) -> str:
-    lines = [f"{_label_set(labels, values)} {float(value)}" for values, value in samples]
-    return family_text(f"rdmad_{name}", description, lines)
-
-
-def single(name: str, description: str, value: float) -> str:
+def single(name: str, description: str, value: float) -> Metric:
     return family(name, description, (), [((), value)])

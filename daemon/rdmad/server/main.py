@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from rdmad.config.file import DEFAULT_PATH, ConfigError
 from rdmad.protocol.text import printable, split_address
 from rdmad.runtime.locations import HISTORY_DIR
 from rdmad.server import config_file
@@ -34,7 +35,7 @@ def _address(context: click.Context, parameter: click.Parameter, text: str | Non
 
 
 @click.command(epilog=EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("--config", type=_PATH, metavar="FILE", help=f"Default: {config_file.DEFAULT_PATH}, if it exists.")
+@click.option("--config", type=_PATH, metavar="FILE", help=f"Default: {DEFAULT_PATH}, if it exists.")
 @click.option("--simulate", is_flag=True, help="Serve simulated devices in place of the host's.")
 @click.option("--listen", metavar="HOST:PORT", callback=_address, help="For HTTP. Default: 127.0.0.1:9474.")
 @click.option("--socket", type=_PATH, metavar="PATH", help="Default: /run/rdmad/rdmad.sock, or one of the user's own.")
@@ -66,14 +67,15 @@ def main(
     """The resource manager for RDMA on this host."""
     try:
         settings = config_file.load(config, strictly=check_config)
-    except config_file.ConfigError as error:
+    except ConfigError as error:
         click.echo(f"rdmad: {printable(str(error))}", err=True)
         sys.exit(2)
     if check_config:
         click.echo("The config is valid.")
         return
     # These take most of the start-up time, which a reload's check and shell completion should not pay.
-    from rdmad.server import daemon, logs
+    from rdmad.runtime import logs
+    from rdmad.server import daemon
 
     logs.set_up()
     faulthandler.enable()  # The watchdog ends a frozen daemon with SIGABRT, and the stacks then say where it hung.

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rdmad.host.process import groups_of
-from rdmad.policy.fair_table import FairTable
+from rdmad.runtime.fair_table import FairTable
 
 GROUPS_FRESH_SECONDS = 30
 MAX_USERS_REMEMBERED = 1024

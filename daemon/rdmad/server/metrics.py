@@ -4,17 +4,18 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector
 
 from rdmad.api import views
 from rdmad.api.caller import Caller
 from rdmad.api.service import Service
-from rdmad.policy.findings import without_users
+from rdmad.diagnosis.findings import adjusted
+from rdmad.monitor.status import VERSION
 from rdmad.policy.mad_queue import MadQueue
 from rdmad.policy.rights import Rights
 from rdmad.protocol.reasons import Reason
 from rdmad.protocol.text import printable
-from rdmad.server.exposition import family, single
+from rdmad.server.exposition import family, single, text_of
 from rdmad.server.port_metrics import PortMetrics
 
 MAX_HOLDER_SERIES = 20
@@ -26,17 +27,16 @@ class Metrics:
         self.reloads = {"success": 0, "failure": 0}
         self._service = service
         self._ports = PortMetrics(service)
-        self._registry = CollectorRegistry(auto_describe=False)
-        ProcessCollector(namespace="rdmad", registry=self._registry)
+        self._process = ProcessCollector(namespace="rdmad", registry=None)
 
     async def render(self, caller: Caller) -> bytes:
         ports = await self._ports.render()
         await caller.turn()
-        return "".join(self._families(caller.rights)).encode() + generate_latest(self._registry) + ports
+        return text_of([*self._families(caller.rights), *self._process.collect()]) + ports
 
-    def _families(self, rights: Rights) -> Iterator[str]:
+    def _families(self, rights: Rights) -> Iterator[Metric]:
         simulated = str(self._service.simulator is not None).lower()
-        yield family("build_info", "The running release.", ("version", "simulated"), [((views.VERSION, simulated), 1)])
+        yield family("build_info", "The running release.", ("version", "simulated"), [((VERSION, simulated), 1)])
         reloads = (((result,), count) for result, count in self.reloads.items())
         yield family("config_reloads_total", "Reloads of the config.", ("result",), reloads)
         yield single(
@@ -50,10 +50,10 @@ class Metrics:
         yield from self._jobs(rights)
         yield from self._health(rights)
 
-    def _health(self, rights: Rights) -> Iterator[str]:
+    def _health(self, rights: Rights) -> Iterator[Metric]:
         health = self._service.health
-        findings, left_out = health.findings() if health.looked_once.is_set() else ([], [])
-        findings = findings if rights.sees_all else without_users(findings)
+        findings, left_out = health.findings(rights) if health.looked_once.is_set() else ([], [])
+        findings = adjusted(findings, self._service.books.config.doctor)
         labels = {(each.id, each.severity, printable(each.subject)): 1 for each in findings if each.scope == "node"}
         yield family("finding", "1 for each finding about the node.", ("id", "severity", "subject"), labels.items())
         yield family(
@@ -72,7 +72,7 @@ class Metrics:
         seconds = ((values, microseconds / 1e6) for values, microseconds in samples["microseconds"])
         yield family("pause_seconds_total", "The time for which they paused the link.", names, seconds)
 
-    def _jobs(self, rights: Rights) -> Iterator[str]:
+    def _jobs(self, rights: Rights) -> Iterator[Metric]:
         monitor = self._service.monitor
         live = [kept.item for kept in monitor.jobs.live.values()]
         yield family(
@@ -92,19 +92,22 @@ class Metrics:
         yield family("job_objects", f"Objects of the {MAX_JOB_SERIES} largest live jobs.", ("job_id", "kind"), objects)
         pinned = (((printable(job.id),), job.pinned_bytes) for job in largest)
         yield family("job_pinned_bytes", "Their pinned memory.", ("job_id",), pinned)
-        yield family(
-            "refusals_total", "Verbs calls that were refused.", ("call", "cause"), monitor.refusals.totals.items()
-        )
-        yield single("tracing", "1 while the kernel's refusals are recorded.", monitor.root.tracing()[0])
-        yield single("trace_records_lost_total", "Records that found no room.", monitor.root.records_lost)
+        totals, by_kind = monitor.incidents.totals, Counter[tuple[str, ...]]()
+        for (kind, _, cause), count in totals.items():
+            by_kind[kind, cause] += count
+        yield family("incidents_total", "Things that went wrong.", ("kind", "cause"), by_kind.items())
+        refused = (((call, cause), count) for (kind, call, cause), count in totals.items() if kind == "refused")
+        yield family("refusals_total", "Verbs calls that were refused.", ("call", "cause"), refused)
+        yield single("tracing", "1 while the kernel's refusals are recorded.", monitor.canary.tracing.is_on)
+        yield single("trace_records_lost_total", "Records that found no room.", self._service.root.records_lost)
 
-    def _mads(self) -> Iterator[str]:
+    def _mads(self) -> Iterator[Metric]:
         mads = self._service.mads
         queues: dict[str, list[MadQueue]] = {device.name: [] for device in self._service.broker.devices.by_id.values()}
         for subscriber in mads.by_id.values():
             queues.setdefault(subscriber.exchange.name, []).append(subscriber.queue)
 
-        def by_device(name: str, description: str, value: Callable[[list[MadQueue]], int], ended: str = "") -> str:
+        def by_device(name: str, description: str, value: Callable[[list[MadQueue]], int], ended: str = "") -> Metric:
             samples = (((device,), value(each) + mads.ended[ended, device]) for device, each in queues.items())
             return family(f"mad_{name}", description, ("device",), samples)
 
@@ -134,7 +137,7 @@ class Metrics:
         )
         yield single("mad_limit_bytes", "The bound on all MAD queues together.", mads.budget.limit_bytes)
 
-    def _connections(self) -> Iterator[str]:
+    def _connections(self) -> Iterator[Metric]:
         books = self._service.books
         on_rdma = [((booked.device.name, "rdma"), booked.connections) for booked in books.devices.values()]
         samples = [*on_rdma, (("", "tcp"), books.tcp_connections)]
@@ -147,7 +150,7 @@ class Metrics:
         yield single("holders", "Holders in the books.", sum(each.holds_something for each in books.holders.values()))
         yield single("event_listeners_cut_off_total", "Listeners that read too slowly.", books.events.listeners_cut_off)
 
-    def _devices(self) -> Iterator[str]:
+    def _devices(self) -> Iterator[Metric]:
         broker = self._service.broker
         devices = list(broker.books.devices.values())
         identities = (
@@ -162,7 +165,7 @@ class Metrics:
         ):
             yield family(name, description, ("device",), zip([(p.device.name,) for p in devices], values, strict=True))
 
-    def _headroom(self) -> Iterator[str]:
+    def _headroom(self) -> Iterator[Metric]:
         devices = self._service.broker.devices.by_id.values()
         up = (
             ((each.name, str(port.number)), port.state == "active") for each in devices for port in each.ports.values()
@@ -180,7 +183,7 @@ class Metrics:
         failures = (((name,), count) for name, count in self._ports.failed_reads.items())
         yield family("sysfs_read_errors_total", "Counter files that failed to read.", ("device",), failures)
 
-    def _memory(self, rights: Rights) -> Iterator[str]:
+    def _memory(self, rights: Rights) -> Iterator[Metric]:
         books = self._service.books
         queues, pool = books.ledger.queues, views.pool(self._service.broker, self._service.reserve, rights, holders=0)
         yield single("queue_memory_used_bytes", "Memory of granted queues.", queues.used_bytes)

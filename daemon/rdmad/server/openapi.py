@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from rdmad.api.operations import OPERATIONS, Operation
 from rdmad.api.operations.table import Http
-from rdmad.api.views import VERSION
+from rdmad.monitor.status import VERSION
 from rdmad.server.http_guard import PROBLEM_TYPE, HttpProblem
 
 Schema = dict[str, Any]

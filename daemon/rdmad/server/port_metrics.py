@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from rdmad.api.service import Service
 from rdmad.devices.real import RealDevice
 from rdmad.devices.sampler import Sampler
-from rdmad.host.counters import DeviceReading
-from rdmad.server.exposition import family_text, quoted
+from rdmad.host.counters import Counters, DeviceReading
+from rdmad.protocol.text import printable
+from rdmad.server.exposition import family, text_of
 
 BYTES_PER_SECOND_PER_GBPS = 125_000_000
 # The data counters count words of four bytes, whatever the link's width.
@@ -96,31 +97,34 @@ _HELP = {
 } | {name: f"The port's {folder}/{file}." for folder, names in FAMILIES.items() for file, name in names.items()}
 
 
-def exposition(prefix: str, readings: dict[str, DeviceReading]) -> bytes:
-    samples: defaultdict[str, list[str]] = defaultdict(list)
+_LABELS = {
+    "info": ("board_id", "device", "firmware_version", "hca_type"),
+    "hw_counter_total": ("counter", "device", "port"),
+}
 
-    def add_counters(labels: str, counters: dict[str, dict[str, int]], families: dict[str, dict[str, str]]) -> None:
+
+def exposition(prefix: str, readings: dict[str, DeviceReading]) -> bytes:
+    samples: defaultdict[str, list[tuple[tuple[str, ...], float]]] = defaultdict(list)
+
+    def add_counters(where: tuple[str, str], counters: Counters, families: dict[str, dict[str, str]]) -> None:
         others = {}
         for folder, values in counters.items():
             known = families.get(folder, {})
             for file, value in values.items():
                 if name := known.get(file):
-                    samples[name].append(f"{{{labels}}} {value * 4 if file in _IN_WORDS else value}")
+                    samples[name].append((where, value * 4 if file in _IN_WORDS else value))
                 elif file != "lifespan":
                     others[file] = value
                 elif families:
-                    samples["lifespan_seconds"].append(f"{{{labels}}} {value // 1000}")
-        samples["hw_counter_total"] += [
-            f"{{counter={quoted(file)},{labels}}} {value}" for file, value in others.items()
-        ]
+                    samples["lifespan_seconds"].append((where, value // 1000))
+        samples["hw_counter_total"] += [((printable(file), *where), value) for file, value in others.items()]
 
     for name, reading in readings.items():
-        device = f"device={quoted(name)}"
-        board, firmware, kind = map(quoted, (reading.board_id, reading.firmware_version, reading.hca_type))
-        samples["info"].append(f"{{board_id={board},{device},firmware_version={firmware},hca_type={kind}}} 1")
-        add_counters(f'{device},port=""', reading.counters, {})
+        identity = reading.board_id, name, reading.firmware_version, reading.hca_type
+        samples["info"].append((tuple(map(printable, identity)), 1))
+        add_counters((device := printable(name), ""), reading.counters, {})
         for number, port in reading.ports.items():
-            labels = f'{device},port="{number}"'
+            where = device, str(number)
             rate = None if port.rate_gbps is None else port.rate_gbps * BYTES_PER_SECOND_PER_GBPS
             gauges = {
                 "state_id": port.state_id,
@@ -129,9 +133,13 @@ def exposition(prefix: str, readings: dict[str, DeviceReading]) -> bytes:
             }
             for gauge, value in gauges.items():
                 if value is not None:
-                    samples[gauge].append(f"{{{labels}}} {value}")
-            add_counters(labels, port.counters, FAMILIES)
-    return "".join(family_text(prefix + name, _HELP[name], lines) for name, lines in samples.items() if lines).encode()
+                    samples[gauge].append((where, value))
+            add_counters(where, port.counters, FAMILIES)
+    return text_of(
+        family(name, _HELP[name], _LABELS.get(name, ("device", "port")), found, prefix)
+        for name, found in samples.items()
+        if found
+    )
 
 
 class PortMetrics:

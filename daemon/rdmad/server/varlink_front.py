@@ -14,9 +14,9 @@ from pydantic_core import to_json
 from rdmad.api.caller import Caller
 from rdmad.api.operations import OPERATIONS
 from rdmad.api.service import Service
-from rdmad.api.views import VERSION
 from rdmad.broker.processes import holder_name
 from rdmad.host.process import peer_credentials
+from rdmad.monitor.status import VERSION
 from rdmad.policy.rights import Rights, Standing
 from rdmad.protocol.base import Flag, Input, explain, first_invalid_field
 from rdmad.protocol.errors import Invalid, Problem, Unavailable

@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from rdmad.verbs.interface import NO_SIZE_LIMIT, Caps, Limits
@@ -116,8 +116,18 @@ class Profile:
     max_window_bytes: int = NO_SIZE_LIMIT
     # When packets are reordered, a read of several packets can fail its QP and yet complete as a success.
     reads_can_end_short: bool = False
+    is_software: bool = False
+    takes_dma_buf: bool = False
+    resizes_cq_safely: bool = True  # If not, the provider frees the ring in use when the kernel refuses to resize it.
+    # If not, it refuses a send on a QP that has failed, or flushes it only during a poll.
+    flush_gives_event: bool = True
     roce_lid: int = 0  # What a RoCE port gives as its LID, though it has none.
     illustrative: tuple[str, ...] = ()  # Figures for which no source was found.
+
+    @property
+    def is_known(self) -> bool:
+        """Whether its sizes are the driver's own, and no guess."""
+        return self.rings is not _unknown
 
     def queue_bytes(self, caps: Caps, real: Caps | None = None) -> int:
         """What the QP and its CQ take. `real` is what the driver wrote back, if that is known."""
@@ -156,6 +166,7 @@ PROFILES = {
         max_send_ring_bytes=32_768 * 64,
         enforces_window_bounds=True,
         max_window_bytes=1 << 31,
+        takes_dma_buf=True,
     ),
     "mlx4": Profile(
         _mlx4,
@@ -170,6 +181,7 @@ PROFILES = {
         Limits(32_768, 4063, 1_048_575, 13, 1_048_576, 16, windows=False, max_mr_bytes=1 << 45),
         max_inline=101,
         roce_lid=1,
+        takes_dma_buf=True,
         illustrative=("max_qp", "max_cqe", "max_sge", "max_mr"),
     ),
     "bnxt_re": Profile(
@@ -177,6 +189,9 @@ PROFILES = {
         Limits(65_536, 65_407, 1_048_575, 6, 262_144, 126, windows=True, max_mr_bytes=1 << 39),
         max_inline=96,
         provides_windows=False,
+        takes_dma_buf=True,
+        resizes_cq_safely=False,
+        flush_gives_event=False,
         illustrative=("max_qp_wr", "max_cqe"),
     ),
     "mana": Profile(
@@ -184,6 +199,7 @@ PROFILES = {
         Limits(16_384, 16_384, 65_535, 30, 65_536, 16, windows=False),
         max_inline=0,
         ignores_inline=True,
+        flush_gives_event=False,
         illustrative=_ALL_LIMITS,
     ),
     "efa": Profile(
@@ -191,6 +207,7 @@ PROFILES = {
         Limits(256, 4096, 32_768, 2, 262_144, 0, windows=False),
         max_inline=32,
         reliable_connected=False,
+        takes_dma_buf=True,
         illustrative=_ALL_LIMITS,
     ),
     "rxe": Profile(
@@ -198,6 +215,7 @@ PROFILES = {
         Limits(1_048_560, 1_048_576, 32_767, 32, 524_287, 128, windows=True),
         max_inline=512,
         reads_can_end_short=True,
+        is_software=True,
         queues_are_locked=False,
     ),
     "pvrdma": Profile(
@@ -220,7 +238,12 @@ PROFILES = {
 
 # Only its pricing is ever used: a real device's limits come from the device.
 UNKNOWN_DRIVER = Profile(_unknown, Limits(0, 0, 0, 0, 0, 0, windows=False), max_inline=0)
+_BY_DRIVER = PROFILES | {
+    "hfi1": PROFILES["rdmavt"],
+    "qib": PROFILES["rdmavt"],
+    "siw": replace(UNKNOWN_DRIVER, is_software=True),
+}
 
 
 def profile_of(driver: str) -> Profile:
-    return PROFILES.get({"hfi1": "rdmavt", "qib": "rdmavt"}.get(driver, driver), UNKNOWN_DRIVER)
+    return _BY_DRIVER.get(driver, UNKNOWN_DRIVER)

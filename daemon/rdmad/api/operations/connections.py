@@ -97,7 +97,7 @@ async def refuse(service: Service, caller: Caller, report: RefusalReport) -> Gra
         await caller.process(service, fresh=True)
     booking = _own(service, caller, report.id)
     if caller.peer and report.errno:
-        service.monitor.refusals.note_report(booking.holder, report.stage or "create_qp", report.errno)
+        service.monitor.incidents.note_report(booking.holder, report.stage or "create_qp", report.errno)
     service.broker.refuse(booking, report)
     return await outcome(service, booking)
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 
-from rdmad.api import holder_views, pages, views
+from rdmad.api import pages
 from rdmad.api.caller import Caller
 from rdmad.api.operations.table import Http, operation
 from rdmad.api.service import Service
+from rdmad.broker.device_view import device_view
 from rdmad.broker.records import BookedDevice, Booking
+from rdmad.monitor import holder_views
 from rdmad.monitor.census import Entry
 from rdmad.monitor.rehearsal import made_up_trace
 from rdmad.policy.rights import Standing
@@ -29,7 +31,7 @@ class HolderPage(Page[Holder]):
 @operation("GetStatus", Http("GET", "/v1/status"), wrapper="status", needs=Standing.STRANGER)
 async def get_status(service: Service, caller: Caller, _: NoParameters) -> Status:
     """Shows the daemon's totals and budgets."""
-    return service.status(caller.rights)
+    return service.status.view(caller.rights)
 
 
 @operation("ListDevices", Http("GET", "/v1/devices"), needs=Standing.STRANGER)
@@ -40,7 +42,7 @@ async def list_devices(service: Service, caller: Caller, query: DeviceQuery) -> 
         states = (port.state for port in booked.device.ports.values())
         return query.device in (None, booked.device.name) and (not query.state or query.state in states)
 
-    view = partial(views.device, service.broker)
+    view = partial(device_view, service.broker)
     return DevicePage.model_validate(
         await pages.oldest_first(caller, service.books.devices.values(), query, view, keep)
     )
@@ -53,7 +55,7 @@ async def get_device(service: Service, caller: Caller, which: ByName) -> Device:
     device = devices.named(which.name) or devices.by_id.get(which.name)
     if not device:
         raise NotFound(f"there is no device {which.name}")
-    return views.device(service.broker, service.books.devices[device.id])
+    return device_view(service.broker, service.books.devices[device.id])
 
 
 @operation("ListHolders", Http("GET", "/v1/holders"), needs=Standing.USER)

@@ -1,4 +1,4 @@
-"""Operations on jobs and refusals."""
+"""Operations on jobs and incidents."""
 
 from rdmad.api import pages
 from rdmad.api.caller import Caller
@@ -9,7 +9,8 @@ from rdmad.monitor.history import Kept
 from rdmad.policy.rights import Standing
 from rdmad.protocol.base import Empty, Page
 from rdmad.protocol.errors import Conflict, Forbidden, NotFound
-from rdmad.protocol.jobs import ByJobId, Job, JobQuery, RefusalQuery, RefusedCall
+from rdmad.protocol.incidents import Incident, IncidentQuery, Kind, RefusedCall
+from rdmad.protocol.jobs import ByJobId, Job, JobQuery
 from rdmad.protocol.traces import RootReport
 from rdmad.protocol.usage import SearchQuery
 
@@ -18,11 +19,15 @@ class JobSearch(JobQuery, SearchQuery):
     pass
 
 
-class RefusalSearch(RefusalQuery, SearchQuery):
+class IncidentSearch(IncidentQuery, SearchQuery):
     pass
 
 
 class JobPage(Page[Job]):
+    pass
+
+
+class IncidentPage(Page[Incident]):
     pass
 
 
@@ -49,7 +54,7 @@ def _find(service: Service, caller: Caller, text: str) -> Job | None:
     found = [
         job if rights.may_see(job.uid) else job.model_copy(update={"name": "", "user": None, "uid": None})
         for job in service.monitor.jobs.named(text)
-        if rights.may_see(job.uid) or service.monitor.refusals.has_any(job.id, rights.uid)
+        if rights.may_see(job.uid) or service.monitor.incidents.has_any(job.id, rights.uid)
     ]
     if len(found) > 1:
         raise Conflict(f"{len(found)} jobs fit {text}, such as {found[-1].id} and {found[-2].id}; give one's id")
@@ -83,20 +88,34 @@ async def get_job(service: Service, caller: Caller, which: ByJobId) -> Job:
     return job
 
 
-@operation("ListRefusals", Http("GET", "/v1/refusals"), needs=Standing.USER)
-async def list_refusals(service: Service, caller: Caller, query: RefusalSearch) -> RefusalPage:
-    """Lists the verbs calls that failed for want of something, in any program. The oldest come first."""
+async def _incidents(service: Service, caller: Caller, query: IncidentSearch, kind: Kind | None) -> object:
     job = _find(service, caller, query.job) if query.job else None
-    found = await pages.searched(
+
+    def keep(kept: Kept[Incident]) -> bool:
+        incident = kept.item
+        return kind in (None, incident.kind) and incident.time >= query.since and caller.rights.may_see(incident.uid)
+
+    return await pages.searched(
         caller,
-        service.monitor.refusals.of_job(job.id if job else query.job),
+        service.monitor.incidents.of_job(job.id if job else query.job),
         query,
-        lambda kept: kept.item,
-        lambda kept: kept.item.time >= query.since and caller.rights.may_see(kept.item.uid),
+        lambda kept: dict(kept.item),
+        keep,
         texts=lambda kept: (kept.item.job, kept.item.command, kept.item.user, kept.item.cause, kept.item.device),
         rank=lambda kept: (kept.item.time,),
     )
-    return RefusalPage.model_validate(found)
+
+
+@operation("ListIncidents", Http("GET", "/v1/incidents"), needs=Standing.USER)
+async def list_incidents(service: Service, caller: Caller, query: IncidentSearch) -> IncidentPage:
+    """Lists what has gone wrong, in any program. The oldest come first."""
+    return IncidentPage.model_validate(await _incidents(service, caller, query, None))
+
+
+@operation("ListRefusals", Http("GET", "/v1/refusals"), needs=Standing.USER)
+async def list_refusals(service: Service, caller: Caller, query: IncidentSearch) -> RefusalPage:
+    """Lists the incidents of the kind `refused`: verbs calls that failed for want of something."""
+    return RefusalPage.model_validate(await _incidents(service, caller, query, "refused"))
 
 
 @operation("ReportFromRoot")
@@ -104,7 +123,7 @@ async def report_from_root(service: Service, caller: Caller, report: RootReport)
     """For rdmad-root: the state of its tracing, and what it has seen."""
     if not caller.peer or caller.peer.uid != 0:
         raise Forbidden("only root may report what the kernel has refused")
-    service.monitor.root.on_report(report, holder_name(caller.peer.pid), caller.is_gone)
+    service.root.on_report(report, holder_name(caller.peer.pid), caller.is_gone)
     for trace in report.traces:
         service.monitor.add(trace)
     return Empty()

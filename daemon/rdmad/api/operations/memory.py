@@ -73,7 +73,7 @@ async def pin(service: Service, caller: Caller, wanted: Pin) -> Empty:
 async def report_pin_failure(service: Service, caller: Caller, failure: PinFailure) -> Cause:
     """Counts a registration that the device or the kernel refused, and gives the likely cause."""
     holder = await caller.process(service, fresh=True)
-    service.monitor.refusals.note_report(holder, "register", failure.errno)
+    service.monitor.incidents.note_report(holder, "register", failure.errno)
     return Cause(**service.broker.pin_failed(holder, failure)._asdict())
 
 

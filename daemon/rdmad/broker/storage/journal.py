@@ -5,10 +5,9 @@ import sqlite3
 from pathlib import Path
 from typing import NamedTuple
 
-from rdmad.broker.books import Books
-from rdmad.broker.storage import rows
-from rdmad.host import database
-from rdmad.host.database import Database, PortDowns, StoredConnection
+from rdmad.broker.books import Books, PortDowns
+from rdmad.broker.storage import database, rows
+from rdmad.broker.storage.database import Database, StoredConnection
 from rdmad.host.sqlite_files import Unusable, set_aside
 
 RETRY_SECONDS = 1

@@ -1,96 +1,127 @@
-"""A connection as it is stored: one JSON array. Any change needs a migration."""
+"""A connection as it is stored: one JSON object. A field that is renamed or removed needs a migration."""
 
 import functools
 from collections.abc import Iterable
-from dataclasses import astuple
 from ipaddress import ip_address
 
 from pydantic import TypeAdapter
 from pydantic_core import to_json
+from typing_extensions import TypedDict
 
-from rdmad.broker.records import MAX_WANTS_SHARED, Booking, Wants
+from rdmad.broker.records import MAX_WANTS_SHARED, Booking, Step, Wants
 from rdmad.broker.states import SHOWN_AS, State
-from rdmad.protocol.connections import MAX_ADDRESSES_CACHED, SLAB_BYTES, BlockSize
+from rdmad.policy.ladder import Rung
+from rdmad.protocol.connections import MAX_ADDRESSES_CACHED, SLAB_BYTES
 from rdmad.protocol.connections import State as ShownState
 from rdmad.protocol.devices import GidType
-from rdmad.protocol.reasons import Reason
+from rdmad.protocol.reasons import Refusal
 
-Pair = tuple[int, int]
-StoredHolder = tuple[str, int | None, int | None, int | None]  # name, pid, uid, start time
-# device, rung, floor, inline, min_inline, pooled, block_size, send_sge, recv_sge, traffic_class, service_level,
-# fallback, will_confirm
-StoredWants = tuple[str | None, Pair, Pair, int, int, bool, BlockSize, int, int, int, int, bool, bool]
-StoredGid = tuple[int, str, GidType, str | None]  # index, address, type, netdev
-# device id, port, GID, other ports, rung, inline, queue bytes
-StoredPlacement = tuple[str, int, StoredGid, int, Pair, int, int]
-StoredRun = tuple[str, int, int, list[str]]  # slab, first block, blocks, ids of the devices that it is registered on
-StoredStep = tuple[str, int, Pair, Reason]  # device, port, rung, reason
 
-Row = tuple[
-    str,  # id
-    float,  # when it was stored, on the monotonic clock
-    StoredHolder,
-    StoredWants,
-    str | None,  # peer
-    tuple[float, float] | None,  # the lease's length and end
-    ShownState,
-    StoredPlacement | None,
-    list[StoredRun],
-    Pair | None,  # the rung that its blocks were taken for
-    list[StoredStep],
-    tuple[Reason, str] | None,  # cause
-    tuple[bool, bool, bool],  # on TCP, was active, keeps its blocks
-    # Since format 3: the partition key that it wants, a lowered MTU, and whether the GID is of another namespace
-    tuple[int | None, int | None, bool],
-]
-ROW: TypeAdapter[Row] = TypeAdapter(Row)
+class StoredHolder(TypedDict):
+    name: str
+    pid: int | None
+    uid: int | None
+    started: int | None
 
+
+class StoredPlacement(TypedDict):
+    device_id: str
+    port: int
+    gid_index: int
+    gid: str
+    gid_type: GidType
+    netdev: str | None
+    gid_is_the_holders: bool  # It is of the holder's own network namespace.
+    other_ports: int
+    rung: Rung
+    inline: int
+    queue_bytes: int
+    lowered_mtu: int | None
+
+
+class StoredBlocks(TypedDict):
+    slab: str
+    first: int
+    count: int
+    registered_on: list[str]  # The devices' ids.
+
+
+class Row(TypedDict):
+    id: str
+    stored_at: float  # On the monotonic clock, like the lease's end.
+    holder: StoredHolder
+    wants: dict[str, str | int | bool | None]
+    peer: str | None
+    lease_seconds: float | None
+    lease_end: float | None
+    state: ShownState
+    on_tcp: bool
+    was_active: bool
+    placement: StoredPlacement | None
+    blocks: list[StoredBlocks]
+    blocks_rung: Rung | None
+    keeps_blocks: bool
+    steps: tuple[Step, ...]
+    cause: Refusal | None
+
+
+ROW = TypeAdapter(Row)
 
 _address_text = functools.lru_cache(MAX_ADDRESSES_CACHED)(str)
 
 
 @functools.lru_cache(MAX_WANTS_SHARED)
-def _plain(wants: Wants) -> StoredWants:
-    """Plain tuples encode much faster than named ones."""
-    device, rung, floor, *rest, _ = astuple(wants)
-    return (device, rung[:], floor[:], *rest)
+def _wants(fields: tuple[tuple[str, object], ...]) -> Wants:
+    return Wants.model_validate(dict(fields))
+
+
+def wants_in(row: Row) -> Wants:
+    return _wants(tuple(row["wants"].items()))
+
+
+def _placement(booking: Booking) -> StoredPlacement | None:
+    if not ((placement := booking.placement) and (price := booking.holding.price)):
+        return None
+    return {
+        "device_id": placement.booked.device.id,
+        "port": placement.port,
+        "gid_index": placement.gid.index,
+        "gid": placement.gid.text,
+        "gid_type": placement.gid.type,
+        "netdev": placement.gid.netdev,
+        "gid_is_the_holders": booking.hints.own_gids is not None,
+        "other_ports": placement.other_ports,
+        "rung": placement.rung,
+        "inline": placement.inline,
+        "queue_bytes": price.queue_bytes,
+        "lowered_mtu": placement.known.mtu,
+    }
 
 
 def encode(booking: Booking, now: float, lease_end: float | None) -> bytes:
-    holder, placement, price, route = booking.holder, booking.placement, booking.holding.price, booking.hints.route
-    state, stored_placement = booking.state, None
-    if placement and price:
-        gid, rung = placement.gid.as_tuple, placement.rung[:]
-        stored_placement = (
-            placement.booked.device.id,
-            placement.port,
-            gid,
-            placement.other_ports,
-            rung,
-            placement.inline,
-            price.queue_bytes,
-        )
-    runs = []
-    for slab, first, count in booking.holding.runs:
-        runs.append((slab.id, first, count, list(slab.registered_on.values())))
-    return to_json(
-        (
-            booking.id,
-            now,
-            (holder.name, holder.pid, holder.uid, holder.facts.started),
-            _plain(booking.wants),
-            _address_text(route.peer) if route else None,
-            (booking.ttl_seconds, lease_end) if lease_end else None,
-            SHOWN_AS[state],
-            stored_placement,
-            runs,
-            booking.blocks_rung and booking.blocks_rung[:],
-            booking.steps,
-            booking.cause,
-            (state is State.ON_TCP, booking.was_active, booking.keeps_blocks),
-            (booking.wants.pkey, placement.known.mtu if placement else None, booking.hints.own_gids is not None),
-        )
-    )
+    holder, route = booking.holder, booking.hints.route
+    row: Row = {
+        "id": booking.id,
+        "stored_at": now,
+        "holder": {"name": holder.name, "pid": holder.pid, "uid": holder.uid, "started": holder.facts.started},
+        "wants": booking.wants.as_fields,
+        "peer": _address_text(route.peer) if route else None,
+        "lease_seconds": booking.ttl_seconds if lease_end else None,
+        "lease_end": lease_end,
+        "state": SHOWN_AS[booking.state],
+        "on_tcp": booking.state is State.ON_TCP,
+        "was_active": booking.was_active,
+        "placement": _placement(booking),
+        "blocks": [
+            {"slab": slab.id, "first": first, "count": count, "registered_on": list(slab.registered_on.values())}
+            for slab, first, count in booking.holding.runs
+        ],
+        "blocks_rung": booking.blocks_rung,
+        "keeps_blocks": booking.keeps_blocks,
+        "steps": booking.steps,
+        "cause": booking.cause,
+    }
+    return to_json(row)
 
 
 def check_all(texts: Iterable[bytes]) -> None:
@@ -100,11 +131,11 @@ def check_all(texts: Iterable[bytes]) -> None:
     """
     taken: dict[tuple[str, int], int] = {}
     addresses: set[str] = set()
-    for text in texts:
-        _, _, _, wants, peer, _, _, placement, runs, *_ = ROW.validate_json(text)
-        addresses.update((peer or "::", placement[2][1] if placement else "::"))
-        for slab, first, count, _ in runs:
-            key = (slab, block_size := wants[6])
+    for row in map(ROW.validate_json, texts):
+        addresses.update((row["peer"] or "::", row["placement"]["gid"] if row["placement"] else "::"))
+        block_size = wants_in(row).block_size
+        for run in row["blocks"]:
+            key, first, count = (run["slab"], block_size), run["first"], run["count"]
             if not 0 <= first < first + count <= SLAB_BYTES // block_size:
                 raise ValueError("blocks lie outside their slab")
             blocks = (1 << count) - 1 << first

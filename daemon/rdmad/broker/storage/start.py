@@ -32,7 +32,8 @@ async def restore_all(broker: Broker, processes: Processes, clients: Clients, st
     dead: list[tuple[int]] = []
     for count, (serial, text, client_id) in enumerate(stored.connections, 1):
         row = ROW.validate_json(text)
-        name, pid, uid, started = row[2]
+        name, pid = row["holder"]["name"], row["holder"]["pid"]
+        uid, started = row["holder"]["uid"], row["holder"]["started"]
         who = (name, started)
         if pid is None:
             holders[who] = books.holder(name)

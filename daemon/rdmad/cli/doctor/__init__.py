@@ -1,1 +1,1 @@
-"""`rdmactl doctor` and `health`: the checks of `monitor/checks`, with or without a daemon."""
+"""`rdmactl doctor` and `health`: the daemon's findings, or with no daemon the same checks, made here."""

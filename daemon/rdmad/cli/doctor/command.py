@@ -11,13 +11,13 @@ import click
 from rich.text import Text
 
 from rdmad.cli.common import COULD_NOT_CHECK, ONLY_OWN, cell, json_option, print_json, show
-from rdmad.client.grants.daemon_socket import NoDaemon
-from rdmad.monitor.checks.refusals import with_few_refusals
-from rdmad.policy.config import Config
-from rdmad.policy.findings import Finding, adjusted, require_known
+from rdmad.config.file import DEFAULT_PATH, ConfigError, load_config
+from rdmad.config.settings import Config
+from rdmad.diagnosis.checks.refusals import with_few_refusals
+from rdmad.diagnosis.findings import Finding, adjusted
 from rdmad.protocol.errors import Error
 from rdmad.protocol.text import printable
-from rdmad.server.config_file import DEFAULT_PATH, ConfigError, load_config
+from rdmad.runtime.daemon_socket import NoDaemon
 
 DEADLINE_SECONDS = 90
 
@@ -32,16 +32,15 @@ class _Outcome(NamedTuple):
 
 
 async def _examine_host(config: Config, sysfs: Path | None, interval_seconds: float) -> _Outcome:
-    from rdmad.cli.doctor.examination import thoroughly  # It loads every check, which no other command needs.
+    from rdmad.cli.doctor.examination import thoroughly
 
     examination = await thoroughly(config, sysfs, interval_seconds)
     node, (findings, left_out) = examination.node, examination.outcome
     status = node.status
     tracing = status.tracing if status else "off"
     lines = [f"Left out: the check of {each.check}, as {each.why}." for each in left_out]
-    if tracing == "off" and not (sysfs or (status and status.simulated)):
-        why = (status.tracing_detail or "the daemon has none") if status else "the daemon is not running"
-        lines.append(f"A program that has died may not show here, as tracing is off: {why}.")
+    if not (sysfs or status):
+        lines.append("A program that has died may not show here, as tracing is off: the daemon is not running.")
     lines += [ONLY_OWN] * bool(status and status.shown != "all")
     more: dict[str, object] = {"tracing": tracing, "left_out": [each.model_dump() for each in left_out]}
     scope = f"devices {len(node.devices)}"
@@ -51,11 +50,11 @@ async def _examine_host(config: Config, sysfs: Path | None, interval_seconds: fl
 
 
 async def _expectations(config: Config, sysfs: Path | None) -> str:
-    from rdmad.cli.doctor import evidence, expectations
+    from rdmad.cli.doctor import evidence, examination, expectations
 
     with contextlib.suppress(NoDaemon):
         if not sysfs:
-            return expectations.as_config(await evidence.from_daemon(config, with_jobs=False))
+            return expectations.as_config(await examination.from_daemon(config))
     return expectations.as_config(await evidence.from_host(config, sysfs))
 
 
@@ -102,10 +101,12 @@ def doctor(
         raise click.UsageError("--job asks the daemon, so it cannot go with --sysfs")
     if expectations and (job is not None or as_json):
         raise click.UsageError("--expectations prints a config, so it cannot go with --job or --json")
+    from rdmad.diagnosis.runner import require_known  # It loads every check, which no other command needs.
+
     try:
         config = load_config(config_path)
         ignored = [*config.doctor.ignore, *ignore]
-        require_known(ignored)
+        require_known([*ignored, *config.doctor.severity])
         if expectations:
             click.echo(asyncio.run(asyncio.wait_for(_expectations(config, sysfs), DEADLINE_SECONDS)))
             return
@@ -113,7 +114,7 @@ def doctor(
         outcome = asyncio.run(asyncio.wait_for(examining, DEADLINE_SECONDS + interval))
     except (ConfigError, Error, OSError, ValueError) as error:
         _give_up(str(error) or "the host did not answer in time", as_json)
-    findings = adjusted(outcome.findings, ignored, config.doctor.severity)
+    findings = adjusted(outcome.findings, config.doctor.model_copy(update={"ignore": ignored}))
     result, passed_over = findings[0].severity if findings else "ok", len(outcome.findings) - len(findings)
     findings = with_few_refusals(findings)
     if as_json:

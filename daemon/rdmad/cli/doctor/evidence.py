@@ -1,4 +1,4 @@
-"""What the checks are given: from the daemon if there is one, or else from the host itself."""
+"""A snapshot of the node, taken with no daemon."""
 
 import asyncio
 import time
@@ -6,47 +6,31 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from rdmad.cli.common import call, list_all
+from rdmad.config.settings import Config
+from rdmad.diagnosis.snapshot import Snapshot
 from rdmad.host import sysfs
-from rdmad.monitor import port_file
-from rdmad.monitor.checks.node import LIVE, Node, Roots
-from rdmad.policy.config import Config
-from rdmad.policy.findings import RECENT_SECONDS, is_recent
+from rdmad.monitor.host_readers import LIVE, Roots
+from rdmad.monitor.port_record import read_copy
 from rdmad.protocol.devices import Device
-from rdmad.protocol.jobs import RefusedCall
-from rdmad.protocol.usage import Holder, Status
 from rdmad.runtime.locations import daemon_sockets
 
 
-async def refusals(**filters: Any) -> list[RefusedCall]:
-    return [RefusedCall.model_validate(each) for each in (await list_all("ListRefusals", **filters))["items"]]
+def roots_of(captured: Path | None) -> Roots:
+    return Roots(captured) if captured else LIVE
 
 
-async def from_daemon(config: Config, *, with_jobs: bool) -> Node:
-    status = Status.model_validate((await call("GetStatus"))["status"])
-    devices = [Device.model_validate(each) for each in (await list_all("ListDevices"))["items"]]
-    node = Node(time.time(), config.doctor, Roots() if status.simulated else LIVE, devices, status)
-    if with_jobs:
-        pages = [await list_all("ListHolders", state=state) for state in ("live", "exited")]
-        node.holders = [Holder.model_validate(each) for page in pages for each in page["items"]]
-        since = await refusals(since=node.now - RECENT_SECONDS)
-        node.refusals = [each for each in since if is_recent(each.time, time.time())]
-    return node
-
-
-def _without_daemon(config: Config, captured: Path | None, devices: list[Device]) -> Node:
+def _without_daemon(config: Config, captured: Path | None, devices: list[Device]) -> Snapshot:
     """What a daemon has seen earlier in this boot is beside its socket."""
-    node = Node(time.time(), config.doctor, Roots(captured) if captured else LIVE, devices)
-    node.past = port_file.load(Path(daemon_sockets()[0]).parent, node.roots.sys)
+    node = Snapshot(time.time(), config.doctor, devices)
+    node.past = read_copy(Path(daemon_sockets()[0]).parent, roots_of(captured).sys)
     node.past.keep_only(config.devices.is_wanted)
     node.past.observe(devices, node.now)
     return node
 
 
-async def from_host(config: Config, captured: Path | None) -> Node:
+async def from_host(config: Config, captured: Path | None) -> Snapshot:
     """Through a service of our own that only looks."""
-    from rdmad.api import holder_views, views  # Half of the daemon, which `health` has no time to load.
-    from rdmad.api.service import Service
+    from rdmad.api.service import Service  # Half of the daemon, which `health` has no time to load.
 
     service = Service(
         config.model_copy(update={"monitor_only": True}), simulate=False, captured_sysfs=captured, runs_checks=False
@@ -54,12 +38,10 @@ async def from_host(config: Config, captured: Path | None) -> Node:
     await service.run_until(service.ready)
     if service.scanner and service.scanner.failure:
         raise OSError(f"cannot list the RDMA devices: {service.scanner.failure}")
-    census = service.monitor.census
-    await census.refresh(however_fresh=True)
-    node = _without_daemon(
-        config, captured, [views.device(service.broker, each) for each in service.books.devices.values()]
-    )
-    node.holders = [holder_views.holder(entry) for entry in census.entries()]
+    await service.monitor.census.refresh(however_fresh=True)
+    seen = service.health.snapshot(with_jobs=True)
+    node = _without_daemon(config, captured, seen.devices)
+    node.holders = seen.holders
     return node
 
 
@@ -69,7 +51,7 @@ def _glance_at(folder: Path) -> Device:
     return Device.model_construct(name=folder.name, ports=sysfs.read_ports(folder), **identity._asdict(), **unknown)
 
 
-async def from_sysfs(config: Config, captured: Path | None, threads: Executor, seconds: float) -> Node:
+async def from_sysfs(config: Config, captured: Path | None, threads: Executor, seconds: float) -> Snapshot:
     """Raises TimeoutError, naming a device that takes longer."""
     root, loop = captured or sysfs.LIVE_ROOT, asyncio.get_running_loop()
     looks = {

@@ -3,11 +3,11 @@
 import glob
 import json
 
-from rdmad.monitor.checks.node import Node
-from rdmad.policy.port_history import is_the_nodes_own
+from rdmad.diagnosis.port_history import is_the_nodes_own
+from rdmad.diagnosis.snapshot import Snapshot
 
 
-def as_config(node: Node) -> str:
+def as_config(node: Snapshot) -> str:
     tables = ["# The ports that work on this host now. Any other counts as uncabled."]
     for subject, device, port in node.ports():
         if port.works and is_the_nodes_own(device):

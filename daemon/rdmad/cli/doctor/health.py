@@ -14,12 +14,12 @@ from pathlib import Path
 import click
 
 from rdmad.cli.common import call
-from rdmad.client.grants.daemon_socket import NoAnswer, NoDaemon
-from rdmad.policy.findings import Finding, adjusted
+from rdmad.config.file import DEFAULT_PATH, ConfigError, load_config
+from rdmad.diagnosis.findings import Finding, adjusted
 from rdmad.protocol.errors import Error
 from rdmad.protocol.findings import FindingPage
 from rdmad.protocol.text import printable
-from rdmad.server.config_file import DEFAULT_PATH, ConfigError, load_config
+from rdmad.runtime.daemon_socket import NoAnswer, NoDaemon
 
 FIT, UNFIT, UNKNOWN = 0, 1, 2
 # Both leave time for Python to start, within 3 s in all.
@@ -60,10 +60,12 @@ async def _judge(config_path: Path | None, sysfs: Path | None, clear: str | None
         except (NoDaemon, TimeoutError) as error:
             absence = error
     from rdmad.cli.doctor.examination import quickly  # The usual way has no time to load the checks.
+    from rdmad.diagnosis.runner import require_known
 
     config = load_config(config_path)
-    examination = await quickly(config, sysfs, absence=absence, daemon_seconds=DAEMON_SECONDS)
-    status, line = _verdict(adjusted(examination.outcome.findings, config.doctor.ignore, config.doctor.severity))
+    require_known(config.doctor.severity)
+    examination = await quickly(config, sysfs, absence, DAEMON_SECONDS)
+    status, line = _verdict(adjusted(examination.outcome.findings, config.doctor))
     return (
         (UNKNOWN, f"cannot tell: {why}")
         if status == FIT and (why := _why_kept_out(examination.absence))

@@ -2,11 +2,11 @@
 
 import time
 
-from rdmad.cli.common import call
-from rdmad.cli.doctor import evidence
+from rdmad.cli.common import call, list_all
 from rdmad.cli.jobs import time_text
-from rdmad.monitor.checks.refusals import refusals
-from rdmad.policy.findings import Finding
+from rdmad.diagnosis.checks.refusals import refusals
+from rdmad.diagnosis.findings import Finding
+from rdmad.protocol.incidents import Incident
 from rdmad.protocol.jobs import Job
 from rdmad.protocol.text import size_text
 from rdmad.protocol.usage import Status
@@ -15,7 +15,8 @@ from rdmad.protocol.usage import Status
 async def of_job(job_id: str) -> tuple[Job, list[str], list[Finding]]:
     job = Job.model_validate((await call("GetJob", id=job_id))["job"])
     status = Status.model_validate((await call("GetStatus"))["status"])
-    refused, peak = await evidence.refusals(job=job.id), job.peak
+    refused = [Incident.model_validate(each) for each in (await list_all("ListRefusals", job=job.id))["items"]]
+    peak = job.peak
     since = f"Job {job.id} ({job.name}, user {job.user or job.uid}) was first seen at {time_text(job.first_seen)}"
     lines = [
         f"{since}, and last at {time_text(job.last_seen)}. It {'is live' if job.state == 'live' else 'has ended'}.",
@@ -29,4 +30,5 @@ async def of_job(job_id: str) -> tuple[Job, list[str], list[Finding]]:
         lines.append("Not all of them are still kept.")
     if status.tracing == "off" and not status.simulated:
         lines.append(f"Tracing is off now, so some may be missing: {status.tracing_detail}.")
+    lines += [f"Tracing does not see: {gap}." for gap in status.tracing_gaps]
     return job, lines, list(refusals(refused, time.time()))

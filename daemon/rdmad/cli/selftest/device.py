@@ -8,7 +8,7 @@ from rdmad.cli.selftest.loopback import BLOCK_BYTES, Address, Loopback
 from rdmad.client.core.pieces import Columns
 from rdmad.protocol.devices import Device
 from rdmad.verbs.interface import Access, Caps, Context, Status
-from rdmad.verbs.profiles import UNKNOWN_DRIVER, profile_of
+from rdmad.verbs.profiles import profile_of
 
 # They fall on both sides of powers of two, where drivers round differently.
 SIZES_ASKED = (Caps(1, 1), Caps(16, 48), Caps(64, 192, 32), Caps(100, 100), Caps(255, 255, 0, 2, 2), Caps(1024, 1024))
@@ -20,7 +20,7 @@ def limits(context: Context, device: Device, address: Address | None) -> Outcome
     profile = profile_of(device.driver)
     found = context.limits._asdict() | {"max_inline": device.max_inline, "windows": device.windows}
     del found["max_srq_wr"]
-    if profile is UNKNOWN_DRIVER:
+    if not profile.is_known:
         figures = ", ".join(f"{name} {value}" for name, value in found.items())
         return Outcome("differs", f"rdmad has no profile of this driver. It has {figures}")
     windows = profile.limits.windows and profile.provides_windows
@@ -46,7 +46,7 @@ def rounding(context: Context, device: Device, address: Address | None) -> Outco
                 found = str(error.strerror)
             expected = (
                 "known"
-                if profile is UNKNOWN_DRIVER
+                if not profile.is_known
                 else _size_text(profile.granted(asked._replace(inline=min(asked.inline, profile.max_inline))))
             )
             if found != expected:

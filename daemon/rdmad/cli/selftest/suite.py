@@ -14,11 +14,11 @@ from rdmad.cli.selftest import device as on_device
 from rdmad.cli.selftest import traffic
 from rdmad.cli.selftest.checks import Failed, Outcome
 from rdmad.cli.selftest.loopback import Address
-from rdmad.client.grants.daemon_socket import NoDaemon
 from rdmad.client.rdma.adapter import Adapter
 from rdmad.host import sysfs
 from rdmad.protocol.devices import Device
 from rdmad.protocol.errors import Error
+from rdmad.runtime.daemon_socket import NoDaemon
 from rdmad.server import private
 from rdmad.verbs.interface import Context
 

@@ -9,10 +9,10 @@ from typing import Any, Self, Unpack
 
 from rdmad.client.aio.options import MadOptions
 from rdmad.client.buffers import Buffer, outgoing_bytes
-from rdmad.client.grants.daemon_socket import DaemonSocket, NoDaemon
 from rdmad.protocol.errors import NotFound
 from rdmad.protocol.mads import Mad, MadQueueState, Mads
 from rdmad.runtime import forks
+from rdmad.runtime.daemon_socket import DaemonSocket, NoDaemon
 from rdmad.runtime.locations import daemon_sockets
 
 # Few, so that the backlog stays in the daemon's queue, where it is bounded and counted.

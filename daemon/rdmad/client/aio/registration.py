@@ -9,7 +9,6 @@ from typing import Self
 from weakref import WeakKeyDictionary
 
 from rdmad.client.buffers import Buffer, flat_bytes
-from rdmad.client.grants.daemon_socket import NoDaemon
 from rdmad.client.grants.pins import Pinned, pin
 from rdmad.client.grants.session import Session, sessions
 from rdmad.client.rdma.adapter import Domain
@@ -20,6 +19,7 @@ from rdmad.client.threads import STUCK_SECONDS
 from rdmad.client.waiting import spawn
 from rdmad.protocol.errors import Refused, Unavailable
 from rdmad.protocol.reasons import Reason
+from rdmad.runtime.daemon_socket import NoDaemon
 from rdmad.runtime.forks import OfOneProcess
 from rdmad.runtime.locations import daemon_sockets
 

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rdmad.client.grants.calls import Calls
-from rdmad.client.grants.daemon_socket import DaemonSocket, NoAnswer, NoDaemon
 from rdmad.client.grants.holdings import Booked, Holdings
 from rdmad.client.waiting import finished, spawn
-from rdmad.policy.ladder import classify
+from rdmad.diagnosis.classifier import refusal_of
 from rdmad.protocol.base import errno_name
 from rdmad.protocol.errors import Problem
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.protocol.usage import MAX_IDS_IN_ONE_CALL
+from rdmad.runtime.daemon_socket import DaemonSocket, NoAnswer, NoDaemon
 
 ResultT = TypeVar("ResultT")
 
@@ -66,7 +66,7 @@ class Bookkeeping:
 
     async def report_failed_pin(self, error_number: int, size_bytes: int) -> Refusal:
         """The daemon counts it, and may know more of the cause than the errno tells."""
-        why = classify(error_number, "register")
+        why = refusal_of(error_number, "register")
 
         async def report() -> None:
             nonlocal why

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from rdmad.client.grants.daemon_socket import DaemonSocket, NoAnswer, NoDaemon
 from rdmad.client.grants.holdings import Holdings
+from rdmad.runtime.daemon_socket import DaemonSocket, NoAnswer, NoDaemon
 from rdmad.runtime.forks import OfOneProcess
 
 # Each has a socket of its own, so a call that waits for admission never sits in front of a confirm.

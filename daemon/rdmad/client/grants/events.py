@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from rdmad.client.grants.bookkeeping import Bookkeeping
 from rdmad.client.grants.calls import Calls
-from rdmad.client.grants.daemon_socket import ANSWER_SECONDS, DaemonSocket, NoDaemon
 from rdmad.client.grants.devices import OpenDevices
 from rdmad.client.grants.holdings import Booked, Holdings
 from rdmad.client.grants.namespace import is_another
@@ -18,6 +17,7 @@ from rdmad.policy.backoff import full_jitter_seconds
 from rdmad.protocol.errors import NotFound, Problem
 from rdmad.protocol.events import Event
 from rdmad.protocol.reasons import Reason, Refusal
+from rdmad.runtime.daemon_socket import ANSWER_SECONDS, DaemonSocket, NoDaemon
 
 FIRST_RECONNECT_SECONDS = 0.05
 LONGEST_RECONNECT_SECONDS = 2

@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from rdmad.client.core.actions import Obtain, ReportPath
-from rdmad.client.grants.daemon_socket import NoDaemon
 from rdmad.client.grants.holdings import Booked
 from rdmad.client.grants.session import Session
 from rdmad.client.rdma.path import RdmaPath
 from rdmad.client.rdma.queues import SetupFailed
 from rdmad.client.waiting import finished, spawn
-from rdmad.policy.ladder import classify
+from rdmad.diagnosis.classifier import refusal_of
 from rdmad.protocol.base import errno_name
 from rdmad.protocol.connections import Attempt, Grant, Request
 from rdmad.protocol.errors import Conflict, Forbidden, NotFound, Problem, Refused
 from rdmad.protocol.reasons import Reason, Refusal
+from rdmad.runtime.daemon_socket import NoDaemon
 
 # More than the longest ladder on each of many devices. It guards only against a daemon gone wrong.
 MAX_OFFERS = 1024
@@ -178,7 +178,7 @@ class GrantKeeper:
         except NoDaemon as error:
             await self._discard()
             out_of_files = error.errno in (errno.EMFILE, errno.ENFILE)
-            self._settle(classify(errno.EMFILE, "connect") if out_of_files else Refusal(Reason.NO_DAEMON, str(error)))
+            self._settle(refusal_of(errno.EMFILE, "connect") if out_of_files else Refusal(Reason.NO_DAEMON, str(error)))
         except Problem as problem:
             await self._discard()
             why = Refusal(Reason.NO_DAEMON if isinstance(problem, Forbidden) else Reason.BUSY, f"rdmad said: {problem}")

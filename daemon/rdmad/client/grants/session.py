@@ -9,12 +9,12 @@ from typing import Protocol
 from rdmad.client.grants import holdings
 from rdmad.client.grants.bookkeeping import Bookkeeping
 from rdmad.client.grants.calls import Calls
-from rdmad.client.grants.daemon_socket import ANSWER_SECONDS
 from rdmad.client.grants.devices import OpenDevices
 from rdmad.client.grants.events import Events
 from rdmad.client.grants.namespace import Namespace
 from rdmad.client.grants.spare_qps import SpareQps
 from rdmad.client.waiting import Signal, spawn
+from rdmad.runtime.daemon_socket import ANSWER_SECONDS
 
 # Devices and spare slabs are kept this long after the last connection, in case another follows.
 IDLE_SECONDS = 10

@@ -7,7 +7,6 @@ from functools import partial
 
 from rdmad.client.grants.bookkeeping import Bookkeeping
 from rdmad.client.grants.calls import Calls
-from rdmad.client.grants.daemon_socket import NoDaemon
 from rdmad.client.grants.devices import OpenDevices
 from rdmad.client.grants.holdings import Booked, Holdings
 from rdmad.client.rdma.path import RdmaPath
@@ -15,6 +14,7 @@ from rdmad.client.waiting import Signal, finished, spawn
 from rdmad.protocol.connections import Grant, Request
 from rdmad.protocol.errors import Problem
 from rdmad.protocol.reasons import Reason, Refusal
+from rdmad.runtime.daemon_socket import NoDaemon
 
 # A program that makes a connection or two gets none.
 MIN_SETUPS = 3

@@ -51,5 +51,6 @@ export function showRefusals({ refusals, search }, status) {
     refusals.total ? refusals.items.map((each) => entry(each, refusals.nowMs)) : none,
     firstOf(refusals, "latest"),
     note(isBlind && `Tracing is off: ${printable(status.tracing_detail)}.`),
+    ...status.tracing_gaps.map((gap) => note(`Tracing does not see: ${printable(gap)}.`)),
   );
 }

@@ -1,0 +1,392 @@
+// Records each uverbs command that fails, and each opening of a device.
+//
+// A refused process is often dead within milliseconds, so all that explains its failure is read here, as the call
+// returns. The command is copied as plain bytes from the caller's memory, where its layout is the kernel's frozen user
+// ABI; daemon/rdmad/root/uverbs.py decodes it. The probes are plain kprobes. fexit and kprobe_multi cost less, but they
+// hold on to the module that they probe, so that nobody could reload the drivers.
+#include "kernel.h"
+#include "record.h"
+
+#include <linux/bpf.h>
+#include <linux/errno.h>
+#include <rdma/ib_user_ioctl_cmds.h>
+#include <rdma/ib_user_verbs.h>
+
+#include <bpf/bpf_core_read.h>
+#include <bpf/bpf_helpers.h>
+
+// The kernel lets only such a program read memory.
+char LICENSE[] SEC("license") = "GPL";
+
+#define MEMLOCK 8 // RLIMIT_MEMLOCK
+#define OLD_COMMAND 0x8000
+#define RING_BYTES (4 << 20)
+#define MAX_ENTRIES 16384
+#define MAX_POOL_STEPS 256
+#define PERIOD_SHIFT 30 // Of nanoseconds: about a second.
+// Records in one period, for each errno. The rest are only counted.
+#define MAX_OF_PROCESS 32
+#define MAX_OF_USER 64
+#define MAX_OF_USER_WHEN_BEHIND 2 // While the ring is half full, so that the other half is for those who fail rarely.
+
+struct call {
+	struct file *file;
+	void *command;
+	struct pinning pinning;
+};
+
+struct spender {
+	__u64 id;
+	__u32 is_process;
+	__u32 error;
+};
+
+struct spent {
+	__u64 period;
+	__u64 records;
+};
+
+#define MAP(name, kind, entries, key_type, value_type) \
+	struct {                                       \
+		__uint(type, kind);                    \
+		__uint(max_entries, entries);          \
+		__type(key, key_type);                 \
+		__type(value, value_type);             \
+	} name SEC(".maps") // NOLINT(bugprone-macro-parentheses)
+
+MAP(calls, BPF_MAP_TYPE_LRU_HASH, MAX_ENTRIES, __u32, struct call); // Each thread's latest.
+MAP(budgets, BPF_MAP_TYPE_LRU_HASH, MAX_ENTRIES, struct spender, struct spent);
+MAP(repeats, BPF_MAP_TYPE_HASH, MAX_ENTRIES, struct repeat_key, struct repeats);
+MAP(scratch, BPF_MAP_TYPE_PERCPU_ARRAY, 1, __u32, struct record);
+MAP(lost, BPF_MAP_TYPE_ARRAY, 1, __u32, __u64);
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, RING_BYTES);
+} records SEC(".maps");
+
+#define IS_X86 bpf_core_field_exists(((struct pt_regs___x86 *)0)->di)
+// The verifier wants each read at a fixed place. The two comments in assembly keep the compiler from joining them.
+#define REGISTER(context, on_x86, on_arm64)                                            \
+	({                                                                             \
+		__u64 value;                                                           \
+		if (IS_X86) {                                                          \
+			value = ((struct pt_regs___x86 *)(context))->on_x86;           \
+			asm volatile("# x86" : "+r"(value));                           \
+		} else {                                                               \
+			value = ((struct pt_regs___arm64 *)(context))->regs[on_arm64]; \
+			asm volatile("# arm64" : "+r"(value));                         \
+		}                                                                      \
+		value;                                                                 \
+	})
+
+static __always_inline struct task_struct *current(void)
+{
+	return (struct task_struct *)bpf_get_current_task();
+}
+
+static __always_inline __u64 pinned_pages(void)
+{
+	struct task_struct *task = current();
+	return (__u64)BPF_CORE_READ(task, mm, pinned_vm.counter);
+}
+
+static __always_inline __u32 command_of(const void *command)
+{
+	struct {
+		__u16 length, object, method, rest[9];
+		struct ib_uverbs_attr first;
+	} start = {0};
+
+	bpf_probe_read_user(&start, sizeof(start), command);
+	if (start.object == UVERBS_OBJECT_DEVICE && start.method == UVERBS_METHOD_INVOKE_WRITE &&
+	    start.first.attr_id == UVERBS_ATTR_WRITE_CMD)
+		return OLD_COMMAND | (start.first.data & IB_USER_VERBS_CMD_COMMAND_MASK);
+	return (__u32)start.object << 16 | start.method;
+}
+
+// Gives a digest of the arguments. A library's harmless try must not hide the same call with other sizes.
+static __always_inline __u64 copy_command(struct record *record, const void *command)
+{
+	const struct ib_uverbs_ioctl_hdr *header = (const void *)record->header;
+	__u64 digest = 0;
+
+	bpf_probe_read_user(record->header, sizeof(record->header), command);
+	for (__u32 at = 0; at < MAX_ATTRIBUTES && at < header->num_attrs; at++) {
+		struct ib_uverbs_attr *attribute = &record->attributes[at];
+		__u64 *words = (__u64 *)record->payloads[at];
+		__u64 size_bytes;
+
+		bpf_probe_read_user(attribute, sizeof(*attribute), &((struct ib_uverbs_ioctl_hdr *)command)->attrs[at]);
+		__builtin_memset(words, 0, MAX_PAYLOAD_BYTES);
+		size_bytes = attribute->len;
+		if (size_bytes > MAX_PAYLOAD_BYTES)
+			size_bytes = MAX_PAYLOAD_BYTES;
+		if (size_bytes > sizeof(attribute->data))
+			bpf_probe_read_user(words, size_bytes, (void *)attribute->data);
+		else
+			words[0] = attribute->data;
+#pragma unroll
+		for (__u32 word = 0; word < MAX_PAYLOAD_BYTES / sizeof(*words); word++)
+			digest = (digest ^ words[word]) * 0x100000001b3ULL + 1;
+	}
+	return digest | 1;
+}
+
+static __always_inline struct cgroup_subsys_state *state_in(struct css_set *set, __u64 controller)
+{
+	struct cgroup_subsys_state *state = NULL;
+
+	bpf_probe_read_kernel(&state, sizeof(void *), (void **)&set->subsys + controller);
+	return state;
+}
+
+// It is global so that the verifier goes through it once, and not at each use.
+__noinline int add_path(__u64 address)
+{
+	struct cgroup *cgroup = (struct cgroup *)address;
+	__u32 zero = 0, hierarchy = (__u32)BPF_CORE_READ(cgroup, root, hierarchy_id);
+	struct record *record = bpf_map_lookup_elem(&scratch, &zero);
+
+	for (int step = 0; record && step < MAX_CGROUP_DEPTH; step++) {
+		__u64 at = *(volatile __u32 *)&record->level_count;
+		struct kernfs_node *folder = BPF_CORE_READ(cgroup, kn);
+		__u32 depth = (__u32)BPF_CORE_READ(cgroup, level);
+		struct level *level;
+
+		if (!depth || at >= MAX_LEVELS)
+			break;
+		level = &record->levels[at];
+		level->hierarchy = hierarchy;
+		level->depth = depth;
+		level->owner_uid =
+			BPF_CORE_READ(folder, iattr, ia_uid.val); // With no attributes it is root's, and this is 0.
+		level->mode = BPF_CORE_READ(folder, mode);
+		bpf_probe_read_kernel_str(level->name, sizeof(level->name), BPF_CORE_READ(folder, name));
+		record->level_count++;
+		cgroup = BPF_CORE_READ(cgroup, self.parent, cgroup);
+	}
+	return 0;
+}
+
+static __always_inline void add_path_if_v1(struct cgroup_subsys_state *state)
+{
+	struct cgroup *cgroup = BPF_CORE_READ(state, cgroup);
+
+	if (BPF_CORE_READ(cgroup, root, hierarchy_id))
+		add_path((__u64)cgroup);
+}
+
+#define HAS_CONTROLLER(name) bpf_core_enum_value_exists(enum cgroup_subsys_id, name##_cgrp_id)
+#define STATE_IN(set, name) state_in(set, bpf_core_enum_value(enum cgroup_subsys_id, name##_cgrp_id))
+
+__noinline int add_pool_if_full(__u64 state_address, __u64 pool_address)
+{
+	struct rdmacg_resource_pool *pool = (struct rdmacg_resource_pool *)pool_address;
+	struct cgroup_subsys_state *state = (struct cgroup_subsys_state *)state_address;
+	__u32 zero = 0;
+	struct record *record = bpf_map_lookup_elem(&scratch, &zero);
+	struct full_pool *full;
+	__u64 at;
+
+	if (!record || !HAS_CONTROLLER(rdma))
+		return 0;
+	at = *(volatile __u32 *)&record->full_pool_count;
+	if (at >= MAX_FULL_POOLS)
+		return 0;
+	full = &record->full_pools[at];
+	full->limits[0] = BPF_CORE_READ(pool, resources[0].max);
+	full->limits[1] = BPF_CORE_READ(pool, resources[1].max);
+	full->used[0] = BPF_CORE_READ(pool, resources[0].usage);
+	full->used[1] = BPF_CORE_READ(pool, resources[1].usage);
+	if (full->used[0] < full->limits[0] && full->used[1] < full->limits[1])
+		return 0;
+	full->hierarchy = (__u32)BPF_CORE_READ(state, cgroup, root, hierarchy_id);
+	full->depth = (__u32)BPF_CORE_READ(state, cgroup, level);
+	bpf_probe_read_kernel_str(full->device, sizeof(full->device), BPF_CORE_READ(pool, device, name));
+	record->full_pool_count++;
+	return 0;
+}
+
+// From the caller's own cgroup upwards, as the kernel charges them. Each has a list with a pool for each device.
+static __always_inline void add_full_pools(struct cgroup_subsys_state *state)
+{
+	struct list_head *head = &((struct rdma_cgroup *)state)->rpools, *node = head;
+	__u64 node_offset = (__u64) & ((struct rdmacg_resource_pool *)0)->cg_node;
+
+	for (int step = 0; step < MAX_POOL_STEPS; step++) {
+		node = BPF_CORE_READ(node, next);
+		if (node && node != head) {
+			add_pool_if_full((__u64)state, (__u64)node - node_offset);
+			continue;
+		}
+		state = BPF_CORE_READ(state, parent);
+		if (!state)
+			break;
+		node = head = &((struct rdma_cgroup *)state)->rpools;
+	}
+}
+
+static __always_inline void describe_caller(struct record *record)
+{
+	struct task_struct *task = current();
+	struct css_set *set = BPF_CORE_READ(task, cgroups);
+	const struct cred *cred = BPF_CORE_READ(task, cred);
+	struct task_struct *leader = BPF_CORE_READ(task, group_leader);
+
+	record->memlock_bytes[0] = BPF_CORE_READ(task, signal, rlim[MEMLOCK].rlim_cur);
+	record->memlock_bytes[1] = BPF_CORE_READ(task, signal, rlim[MEMLOCK].rlim_max);
+	record->pinned_pages = pinned_pages();
+	record->user_namespace_depth = (__u32)BPF_CORE_READ(cred, user_ns, level);
+	bpf_probe_read_kernel(&record->capabilities, sizeof(record->capabilities), &cred->cap_effective);
+	bpf_probe_read_kernel_str(record->command_name, sizeof(record->command_name), &leader->comm);
+	record->level_count = record->full_pool_count = 0;
+	add_path((__u64)BPF_CORE_READ(set, dfl_cgrp));
+	// On cgroup v1, Slurm always uses the first, PBS the second, and systemd the third. Containers use all.
+	if (HAS_CONTROLLER(freezer))
+		add_path_if_v1(STATE_IN(set, freezer));
+	if (HAS_CONTROLLER(memory))
+		add_path_if_v1(STATE_IN(set, memory));
+	if (HAS_CONTROLLER(pids))
+		add_path_if_v1(STATE_IN(set, pids));
+	if (HAS_CONTROLLER(rdma)) {
+		add_path_if_v1(STATE_IN(set, rdma));
+		if (record->key.error == EAGAIN)
+			add_full_pools(STATE_IN(set, rdma));
+	}
+}
+
+static __always_inline void count_lost(void)
+{
+	__u32 zero = 0;
+	__u64 *count = bpf_map_lookup_elem(&lost, &zero);
+
+	if (count)
+		__sync_fetch_and_add(count, 1);
+}
+
+// Gives how many it had spent before in this period.
+static __always_inline __u64 spend(struct spender *who, __u64 period, __u64 records)
+{
+	struct spent *spent = bpf_map_lookup_elem(&budgets, who), fresh = {period, records};
+	__u64 before;
+
+	if (!spent || spent->period != period) {
+		if (records)
+			bpf_map_update_elem(&budgets, who, &fresh, BPF_ANY);
+		return 0;
+	}
+	before = spent->records;
+	spent->records += records;
+	return before;
+}
+
+static __always_inline void count_without_record(struct repeat_key key, int has_had_one)
+{
+	struct repeats none = {0}, *counted;
+
+	key.digest = 0;
+	key.pid = has_had_one ? key.pid : 0;
+	// Only a handler gives these. With any other, a caller could make up commands until the table was full.
+	if (key.error != ENOMEM && key.error != EAGAIN && key.error != EPERM)
+		key.command = 0;
+	bpf_map_update_elem(&repeats, &key, &none, BPF_NOEXIST);
+	counted = bpf_map_lookup_elem(&repeats, &key);
+	if (counted)
+		__sync_fetch_and_add(&counted->count, 1);
+	else
+		count_lost();
+}
+
+// False if the call is only counted.
+static __always_inline int deserves_record(struct repeat_key *key)
+{
+	struct task_struct *task = current();
+	__u64 period = bpf_ktime_get_ns() >> PERIOD_SHIFT, of_process, most;
+	struct repeats *repeated = bpf_map_lookup_elem(&repeats, key), first = {0, period};
+	struct spender process = {key->pid, 1, key->error};
+	// Most pods run as root, so each cgroup of root's counts as a user.
+	struct spender user = {key->uid ? key->uid : (__u64)BPF_CORE_READ(task, cgroups), 0, key->error};
+
+	if (repeated && repeated->recorded_in_period == period) {
+		__sync_fetch_and_add(&repeated->count, 1);
+		return 0;
+	}
+	most = bpf_ringbuf_query(&records, BPF_RB_AVAIL_DATA) > RING_BYTES / 2 ? MAX_OF_USER_WHEN_BEHIND : MAX_OF_USER;
+	of_process = spend(&process, period, 0);
+	if (of_process >= MAX_OF_PROCESS || spend(&user, period, 1) >= most) {
+		if (key->error)
+			count_without_record(*key, of_process > 0);
+		return 0;
+	}
+	spend(&process, period, 1);
+	if (repeated)
+		repeated->recorded_in_period = period;
+	else
+		bpf_map_update_elem(&repeats, key, &first, BPF_NOEXIST);
+	return 1;
+}
+
+SEC("kprobe")
+int on_command(void *context)
+{
+	__u32 thread = (__u32)bpf_get_current_pid_tgid();
+	struct call call = {(struct file *)REGISTER(context, di, 0), (void *)REGISTER(context, dx, 2), {0}};
+	struct call *latest = bpf_map_lookup_elem(&calls, &thread);
+
+	// An entry is used again, since making one costs more than all the rest.
+	if (latest)
+		*latest = call;
+	else
+		bpf_map_update_elem(&calls, &thread, &call, BPF_ANY);
+	return 0;
+}
+
+// For each function that pins by address. Only this tells how much a queue needed.
+SEC("kprobe")
+int on_pinning(void *context)
+{
+	__u32 thread = (__u32)bpf_get_current_pid_tgid();
+	struct call *call = bpf_map_lookup_elem(&calls, &thread);
+
+	if (call)
+		call->pinning = (struct pinning){REGISTER(context, si, 1), REGISTER(context, dx, 2), pinned_pages()};
+	return 0;
+}
+
+SEC("kretprobe")
+int on_return(void *context)
+{
+	__u64 ids = bpf_get_current_pid_tgid(), levels, size_bytes;
+	__u32 zero = 0, thread = (__u32)ids, error = (__u32)-REGISTER(context, ax, 0), command;
+	struct call *call = bpf_map_lookup_elem(&calls, &thread);
+	struct record *record;
+	struct file *file;
+
+	if (!call)
+		return 0;
+	command = command_of(call->command);
+	if (!error && command != UVERBS_METHOD_GET_CONTEXT && command != (OLD_COMMAND | IB_USER_VERBS_CMD_GET_CONTEXT))
+		return 0;
+	record = bpf_map_lookup_elem(&scratch, &zero);
+	if (!record)
+		return 0;
+	file = call->file;
+	record->device_number = BPF_CORE_READ(file, f_inode, i_rdev);
+	record->key = (struct repeat_key){(__u32)bpf_get_current_uid_gid(), error, command, (__u32)(ids >> 32), 0};
+	record->key.digest = copy_command(record, call->command) + 2ULL * record->device_number;
+	if (!error) // A process's opening of one device tells as much as that of the next.
+		record->key.digest = 1;
+	if (!deserves_record(&record->key))
+		return 0;
+	record->pinning = call->pinning;
+	describe_caller(record);
+	levels = *(volatile __u32 *)&record->level_count;
+	if (levels > MAX_LEVELS)
+		return 0;
+	size_bytes = __builtin_offsetof(struct record, levels) + levels * sizeof(struct level);
+	record->size_bytes = (__u32)size_bytes;
+	if (bpf_ringbuf_output(&records, record, size_bytes, 0))
+		count_lost();
+	return 0;
+}
