@@ -5,7 +5,7 @@ LIBRARY := daemon/rdmad/librdmad-run.so
 TRACER := daemon/rdmad/trace.bpf.o
 C_FILES := $(wildcard native/*.[ch] tests/*/*.[ch] benchmarks/*/*.c examples/*.c)
 
-.PHONY: run install dist deb rpm image lock check test test-host test-kernel test-slow test-old-kernel test-rdma-core test-deploy test-adapter soak churn flood bench lint native guest-programs instant-adapter
+.PHONY: run install dist deb rpm image lock check test test-host test-kernel test-slow test-old-kernel test-tracing test-rdma-core test-deploy test-adapter soak churn flood bench lint native guest-programs instant-adapter
 
 run: $(INSTALLED)
 	@printf '%s\n' '' 'Starting rdmad with simulated devices. In another terminal, try:' '' \
@@ -60,7 +60,12 @@ test-slow: $(INSTALLED)
 
 test-old-kernel: $(INSTALLED)
 	VM_KERNEL=linux-image-amd64 tools/test-kernel tests/cgroup_v1
-	VM_KERNEL=linux-image-amd64 tools/test-kernel tests/systemd/test_refusals.py
+
+# Tracing on Linux 5.10, 6.1 and 7.2. Debian's unstable suite has the last.
+test-tracing: $(INSTALLED)
+	for suite in bullseye '' sid; do \
+	  VM_KERNEL=linux-image-amd64 VM_SUITE=$$suite tools/test-kernel tests/systemd/test_refusals.py -k 'not slurm' || exit; \
+	done
 
 test-rdma-core: $(INSTALLED)
 	tools/test-kernel tests/rdma_core

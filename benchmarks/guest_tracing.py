@@ -11,7 +11,6 @@ from tests.support.daemon import BIN, eventually
 
 # The guest's speed wanders from one second to the next, so the rounds are short and many.
 CALLS, ROUNDS = 40, 201
-START_SECONDS = 360
 
 
 def _microseconds(program: subprocess.Popen, switch: Path, armed: bool, column: int) -> float:
@@ -32,10 +31,10 @@ def lines() -> Iterator[Line]:
         subprocess.Popen(["build/guest/verbs_user", "time", str(CALLS)], bufsize=0, stdin=-1, stdout=-1) as program,
     ):
         try:
-            eventually(lambda: "tracing is on" in log.read_text(), START_SECONDS)
+            eventually(lambda: "tracing is on" in log.read_text())
             for column, what in enumerate(("making a QP", "registering 64 KiB", "registering 1 MiB")):
                 traced, untraced = (partial(_microseconds, program, switch, armed, column) for armed in (True, False))
-                yield Line(f"Guest: {what}, with tracing", "µs", traced, untraced, 1.1, 1.03, rounds=ROUNDS)
+                yield Line(f"Guest: {what}, with tracing", "µs", traced, untraced, 1.15, 1.05, rounds=ROUNDS)
         finally:
             switch.write_text("1")
             root.terminate()

@@ -101,6 +101,16 @@ def test_without_a_compiler_or_the_headers_the_wheel_is_pure_and_run_says_why(so
     assert (done.returncode, words in done.stderr) == (125, True), done.stderr
 
 
+def test_without_clang_the_wheel_is_built_and_tracing_says_why(source, tmp_path):
+    no_clang = os.environ | {"CLANG": "absent-clang"}
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=source, env=no_clang)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as archive:
+        archive.extractall(tmp_path)
+    command = [sys.executable, "-c", "from rdmad.root.tracer import Probes; Probes()"]
+    said = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True).stderr
+    assert "without its BPF program, as there was no absent-clang" in said
+
+
 def test_the_wheel_has_the_preload_library(wheel, source):
     if not LIBRARY.exists():
         pytest.skip("it needs a C compiler and the rdma-core headers")

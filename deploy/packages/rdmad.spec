@@ -17,7 +17,7 @@ AutoProv: no
 Requires: %{rdmad_python}, libibverbs
 Requires(post): systemd
 Requires(pre): sed
-Recommends: bpftrace, libibumad, rdma-core
+Recommends: libbpf, libibumad, rdma-core
 
 %description
 rdmad shows who holds a host's RDMA resources, tells why a program was refused

@@ -116,7 +116,7 @@ def test_with_a_daemon_it_sees_headroom_ports_and_fallbacks(start_daemon):
     daemon.fault("sim0", "port_down")
     assert doctor() == (
         1,
-        [("port_lost", "sim0/1"), ("port_down", "sim0/1"), ("headroom_low", "sim0"), ("recent_fallback", "qp_count")],
+        [("port_down", "sim0/1"), ("port_lost", "sim0/1"), ("headroom_low", "sim0"), ("recent_fallback", "qp_count")],
     )
     assert "Fix: " in daemon.ctl("doctor", check=False).stdout
     assert "qp_count" in daemon.ctl("top").stdout

@@ -165,7 +165,7 @@ async def test_an_idle_connection_never_wakes_the_loop(start_daemon, monkeypatch
 
 
 async def test_closing_and_opening_again_reuses_the_slab_and_then_gives_it_back(start_daemon):
-    daemon = start_daemon(device())
+    daemon = start_daemon("sizing.spare_qps = 0\n" + device())
     for _ in range(5):
         async with pair() as ends:
             await exchange(*ends)

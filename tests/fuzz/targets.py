@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 
-from tests.fuzz import calls, peers
+from tests.fuzz import calls, commands, peers
 
 TARGETS = {
     "varlink": (calls.varlink, calls.SEEDS),
     "handshake": (peers.handshake, peers.HANDSHAKE_SEEDS),
     "frames": (peers.frames, peers.FRAME_SEEDS),
+    "uverbs": (commands.record, commands.SEEDS),
     "tokens": (peers.tokens, peers.TOKEN_SEEDS),
 }
 

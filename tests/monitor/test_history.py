@@ -176,7 +176,7 @@ async def test_a_disk_that_hangs_costs_no_memory_and_catches_up(tmp_path, monkey
     assert growth_bytes < 4096
     with contextlib.closing(sqlite3.connect(tmp_path / "history.sqlite3")) as db:
         pids = db.execute(
-            "SELECT json_extract(CAST(json AS TEXT), '$.pid') FROM records WHERE kind = 'refusal'"
+            "SELECT json_extract(CAST(json AS TEXT), '$.pid') FROM records WHERE kind = 'incident'"
         ).fetchall()
     assert pids == [(1997,), (1998,), (1999,)]
 
@@ -248,7 +248,7 @@ async def test_a_deleted_file_is_written_anew(tmp_path):
         assert kept(monitor) == [(1, 1), (2, 1)]
 
 
-@pytest.mark.parametrize("damage", ["PRAGMA user_version = 2", "UPDATE records SET json = '{}'", None])
+@pytest.mark.parametrize("damage", ["PRAGMA user_version = 3", "UPDATE records SET json = '{}'", None])
 async def test_a_damaged_or_newer_file_is_set_aside(tmp_path, damage):
     async with monitoring(tmp_path) as monitor:
         monitor.add(refusal(1))

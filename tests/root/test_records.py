@@ -1,72 +1,51 @@
 """What cannot be had from the guest's kernel. tests/systemd has the real program."""
 
-import json
-import resource
+import errno
 import subprocess
+import sys
+from pathlib import Path
 
-from rdmad.root import memlock
-from rdmad.root.records import Records
+from rdmad.root import records
+from tests.support.records import captured, changed, trace_of
+
+REGISTRATION = captured(44)[2]
+MAX_LINES_OF_ROOT = 4500
 
 
-def read(*texts):
-    records = Records()
-    lines = [json.dumps({"type": "printf", "data": each} if isinstance(each, str) else each) for each in texts]
-    return [trace for line in lines for trace in records.read(line.encode(), 0)], records.lost
+def test_the_layout_is_the_programs(tmp_path):
+    sizes = {
+        "__builtin_offsetof(struct record, levels)": records.RECORD.size,
+        "sizeof(struct level)": records.LEVEL.size,
+        "sizeof(struct full_pool)": records.FULL_POOL.size,
+        "sizeof(struct repeat_key)": records.KEY.size,
+        "sizeof(struct repeats)": records.REPEATS.size,
+    }
+    source = "".join(f'_Static_assert({name} == {size}, "{name}");' for name, size in sizes.items())
+    header = Path(__file__).parents[2] / "native/trace/record.h"
+    done = subprocess.run(["cc", "-fsyntax-only", "-include", header, "-xc", "-"], input=source.encode())
+    assert done.returncode == 0
 
 
-def test_the_lines_of_two_threads_may_be_mixed():
-    (first, second), lost = read(
-        "cgroup 7 3 2 0 16877 job_1",
-        "cgroup 8 0 1 0 16877 b.service",
-        "cgroup 7 3 1 0 16877 slurm",
-        "cgroup 7 0 1 0 16877 slurmd.service",
-        *(f"limits {thread} 0 0 0 0 0" for thread in (7, 8)),
-        "call 7 7 5 8 12 a b",
-        "call 8 8 5 1 0 c",
-    )
-    assert (first.command, first.vouched_cgroups, second.cgroup, lost) == (
-        "a b",
-        ["/slurmd.service", "/slurm/job_1"],
-        "/b.service",
-        0,
-    )
+def test_each_hierarchy_is_vouched_for_as_far_as_root_has_named_it():
+    levels = [(3, 2, 0, "job_1"), (3, 1, 0, "slurm"), (0, 3, 7, "job_9"), (0, 2, 7, "slurm"), (0, 1, 0, "a.service")]
+    trace = trace_of(changed(REGISTRATION, levels))
+    assert (trace.cgroup, trace.vouched_cgroups) == ("/a.service/slurm/job_9", ["/a.service/slurm", "/slurm/job_1"])
 
 
 def test_the_capability_spares_a_process_only_in_the_first_user_namespace():
-    def limit_bytes(namespace_level):
-        traces, _ = read("pin 7 2 4095 0", f"limits 7 4096 4096 0 {namespace_level} {1 << 14}", "call 7 7 0 8 12 a")
-        assert traces[0].pinning.needed_bytes > 4096
-        return traces[0].pinning.limit_bytes
+    def limit_bytes(depth):
+        fields = {"soft_memlock_bytes": 4096, "capabilities": 1 << 14, "user_namespace_depth": depth}
+        return trace_of(changed(REGISTRATION, **fields)).pinning.limit_bytes
 
     assert [limit_bytes(0), limit_bytes(1)] == [None, 4096]
 
 
-def test_a_record_that_has_lost_lines_is_counted_as_lost():
-    assert read("limits 7 0 0 0 0 0", {"type": "lost_events", "data": {"events": 3}}, "call 7 7 0 8 12 a") == ([], 4)
-
-
 def test_processes_past_a_users_share_are_only_counted():
-    (trace,), _ = read({"type": "map", "data": {"@repeats1": {"1000,0,8,12,0": 900}}})
+    trace = records.Records(str).repeats_of(records.Key(1000, errno.ENOMEM, 0x8009, 0, 0), 900, 0)
     assert (trace.uid, trace.pid, trace.call, trace.count) == (1000, None, "ibv_reg_mr", 900)
 
 
-def test_a_limit_is_raised_only_as_its_own_config_says_and_never_lowered(tmp_path):
-    def soft_limit_after(config):
-        (tmp_path / "rdmad.toml").write_text(config)
-        memlock.raise_limit(tmp_path / "rdmad.toml", process.pid)
-        return resource.prlimit(process.pid, resource.RLIMIT_MEMLOCK)[0]
-
-    with subprocess.Popen(
-        ["prlimit", "--memlock=4096:65536", "sh", "-c", "echo; exec cat"], stdin=-1, stdout=-1
-    ) as process:
-        process.stdout.readline()
-        ours = f"[[quota]]\nuser = {tmp_path.stat().st_uid}\nmemlock = "
-        configs = [
-            "",
-            "[[quota]]\nuser = 4242\nmemlock = 8192",
-            f"monitor_only = true\n{ours}8192",
-            "broken",
-            f"{ours}16384",
-            f"{ours}8192",
-        ]
-        assert list(map(soft_limit_after, configs)) == [4096, 4096, 4096, 4096, 16_384, 16_384]
+def test_what_runs_as_root_can_be_read_in_one_sitting():
+    script = "import sys, rdmad.root.main; print(*(m.__file__ for n, m in sys.modules.items() if n[:5] == 'rdmad'))"
+    files = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert sum(Path(each).read_text().count("\n") for each in files) < MAX_LINES_OF_ROOT

@@ -45,7 +45,7 @@ def test_the_ladder_is_the_kernels(daemon, ladder):
     connection = daemon.open(device="mlx5", send_wr=ladder[0][0], recv_wr=ladder[0][1])
     assert rungs(connection) == [(*rung, "no_memory") for rung in ladder]
     assert (connection["transport"], connection["reason"]) == ("tcp", "no_memory")
-    assert "cause is unknown" in connection["detail"]
+    assert "met no limit that rdmad can see" in connection["detail"]
     assert daemon.get("/v1/pool")["slabs"] == daemon.get("/v1/devices/mlx5")["queue_bytes"] == 0
 
 

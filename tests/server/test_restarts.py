@@ -77,7 +77,7 @@ def test_a_reused_pid_inherits_nothing(start_daemon):
     daemon.varlink().call("Open")
     daemon.kill()
     with books_of(daemon) as books:
-        books.execute("UPDATE connections SET json = CAST(json_set(CAST(json AS TEXT), '$[2][3]', 1) AS BLOB)")
+        books.execute("UPDATE connections SET json = CAST(json_set(CAST(json AS TEXT), '$.holder.started', 1) AS BLOB)")
     daemon.start()
     assert "dropped 1 of dead holders" in daemon.log
     assert daemon.is_empty()

@@ -1,5 +1,6 @@
-"""Unmodified programs that die, under the shipped rdmad-root.service and Debian's bpftrace."""
+"""Unmodified programs that die, under the shipped rdmad-root.service."""
 
+import contextlib
 import json
 import re
 import resource
@@ -20,7 +21,6 @@ from tests.systemd.service import NOBODY, PREFIX, ROOT, STAGE, as_nobody, run
 
 WRITE_BW = "ib_write_bw -d rxe0 -x 1 -F"
 PERFTEST_PORT, UCX_PORT, FABRIC_PORT = 18515, 13337, 47592
-START_SECONDS = 360  # Of bpftrace, under emulation.
 ROOT_DROP_IN = Path("/etc/systemd/system/rdmad-root.service.d/test.conf")
 
 
@@ -39,8 +39,9 @@ def tracing(installed):
             and "not running" not in detail
         )
 
-    eventually(is_settled, START_SECONDS)
+    eventually(is_settled)
     assert (status := installed.get("/v1/status"))["tracing"] == "on", status
+    assert status["tracing_gaps"] == []
 
 
 def ctl(*arguments):
@@ -105,6 +106,11 @@ def test_perftest_under_8_mib_of_memlock(service):
     assert_all_say(told_of(service, "unit:bw.service"), *words)
     assert_all_say([service.log], *words[1:])
     assert service.metric("rdmad_refusals_total", call="ibv_reg_mr", cause="memlock") >= 1
+    (refused,) = refusals(service, "unit:bw.service")
+    expected = {"uid": NOBODY, "command": "ib_write_bw", "cgroup": "/system.slice/bw.service", "device": "rxe0"}
+    expected |= {"errno": "ENOMEM", "size_bytes": 128 << 20, "limit_value": 8 << 20, "limit_used": 0, "count": 1}
+    assert {key: refused[key] for key in expected} == expected
+    assert service.get("/v1/incidents?job=unit:bw.service")["items"] == [refused]
 
 
 def test_the_readme_shows_a_real_run(service):
@@ -170,16 +176,30 @@ def test_a_program_with_threads_is_one_holder_and_is_named_under_its_slices_limi
 
 
 @pytest.mark.parametrize(
-    ("command", "call", "limit", "value"),
+    ("command", "call", "limit", "value", "asked"),
     [
-        ("ibv_rc_pingpong -g 1 -r 40000", "ibv_create_cq", "max_cqe", 32767),
-        ("/run/verbs_user srq", "ibv_create_srq", "max_srq_wr", 1 << 20),
+        ("ibv_rc_pingpong -g 1 -r 40000", "ibv_create_cq", "max_cqe", 32767, 40_001),
+        ("/run/verbs_user srq", "ibv_create_srq", "max_srq_wr", 1 << 20, 1 << 21),
     ],
 )
-def test_a_queue_that_is_too_deep(service, command, call, limit, value):
+def test_a_queue_that_is_too_deep(service, command, call, limit, value, asked):
     assert attempt(as_unit(limit, command))[0] != 0
     (refused,) = eventually(lambda: refusals(service, f"unit:{limit}.service"))
     assert (refused["call"], refused["limit"], refused["limit_value"]) == (call, limit, value)
+    assert f"It asked for {asked}, and" in refused["detail"]
+
+
+def test_the_memory_that_is_pinned_already_is_told(service):
+    assert attempt(as_unit("fills", "/run/verbs_user fills", "LimitMEMLOCK=2560K"))[0] == 0
+    (refused,) = eventually(lambda: refusals(service, "unit:fills.service"))
+    # Each region of 1 MiB starts inside a page.
+    assert (refused["size_bytes"], refused["limit_value"], refused["limit_used"]) == (1 << 20, 2560 << 10, 2056 << 10)
+
+
+def test_failures_that_show_no_want_are_no_refusals(service):
+    assert attempt(as_unit("each", "/run/verbs_user failures"))[0] == 0
+    calls = ["ibv_create_cq", "ibv_resize_cq", "ibv_create_qp", "ibv_create_srq"]
+    eventually(lambda: [each["call"] for each in refusals(service, "unit:each.service")] == calls)
 
 
 def test_a_harmless_try_does_not_hide_the_failure_that_follows_it(service):
@@ -231,17 +251,17 @@ def test_a_user_cannot_pass_for_a_slurm_job(service):
 
 
 def probe_runs():
-    """Of bpftrace's kprobes, which are programs of type 2."""
+    """Of rdmad-root's kprobes, which are programs of type 2."""
     cgroup = (CGROUPS / "system.slice/rdmad-root.service/cgroup.procs").read_text().split()
     texts = [each.read_text() for pid in cgroup for each in Path(f"/proc/{pid}/fdinfo").iterdir()]
     return sum(int(re.search(r"run_cnt:\s*(\d+)", text)[1]) for text in texts if "prog_type:\t2\n" in text)
 
 
-def test_no_probe_fires_during_traffic(service):
+def test_no_probe_fires_for_a_post_or_a_poll(service):
     Path("/proc/sys/kernel/bpf_stats_enabled").write_text("1")
     counts = []
     for exchanges in (1, 300):
-        command, before = f"ibv_rc_pingpong -g 1 -e -n {exchanges}", probe_runs()
+        command, before = f"ibv_rc_pingpong -g 1 -n {exchanges}", probe_runs()
         with serving(command, lambda: listens(PERFTEST_PORT)):
             run(*command.split(), ADDRESS)
         counts.append(probe_runs() - before)
@@ -294,7 +314,7 @@ def test_under_run_a_failure_is_recorded_once_and_a_quota_raises_the_limit(servi
 
 
 def test_only_root_may_report(service):
-    call = {"method": "io.rdmad.Broker.ReportFromRoot", "parameters": {"tracing": "off", "tracing_detail": "lies"}}
+    call = {"method": "io.rdmad.Broker.ReportFromRoot", "parameters": {"tracing": {"is_on": False, "detail": "lies"}}}
     script = (
         f"import socket\ns = socket.socket(socket.AF_UNIX)\ns.connect({service.socket!r})\n"
         f"s.send(b'{json.dumps(call)}\\0')\nprint(s.recv(999))"
@@ -418,9 +438,7 @@ def test_modules_can_be_reloaded_and_tracing_follows(service, modules):
     run("rdma", "link", "add", "rxe0", "type", "rxe", "netdev", "net0")
     for name in ("uverbs0", "rdma_cm"):
         Path("/dev/infiniband", name).chmod(0o666)
-    eventually(lambda: status()["tracing"] == "off")
-    eventually(lambda: status()["tracing"] == "on" or time.sleep(1), START_SECONDS)
-    # Only the probe in the driver sees the depth of a CQ.
+    eventually(lambda: status()["tracing"] == "on" or time.sleep(1))
     assert attempt(as_unit(modules[0], "ibv_rc_pingpong -g 1 -r 40000"))[0] != 0
     (refused,) = eventually(lambda: refusals(service, f"unit:{modules[0]}.service"))
     assert (refused["call"], refused["limit"]) == ("ibv_create_cq", "max_cqe")
@@ -432,16 +450,60 @@ def test_rdmad_root_can_read_the_kernels_log(service):
     assert "cannot be read any more" not in service.log
 
 
-@pytest.mark.parametrize(
-    ("setting", "why"),
-    [("CapabilityBoundingSet=", "lacks the capabilities"), ("Environment=PATH=/absent", "bpftrace is not installed")],
-)
-def test_without_the_privilege_or_bpftrace_status_says_why(service, setting, why):
-    """The last one stays, and so the other tests do not wait for bpftrace at each restart."""
+@contextlib.contextmanager
+def root_with(service, setting="", edit=None):
+    """rdmad-root with this setting in its unit, or with one line of the installed tracer changed."""
+    (source,) = PREFIX.glob("**/rdmad/root/tracer.py")
+    before = source.read_text()
     ROOT_DROP_IN.parent.mkdir(exist_ok=True)
     ROOT_DROP_IN.write_text(f"[Service]\n{setting}\n")
-    run("systemctl", "daemon-reload")
-    run("systemctl", "restart", "rdmad-root.service")
-    eventually(lambda: why in service.get("/v1/status")["tracing_detail"])
-    assert "tracing off: " in ctl("status")
-    assert run("/run/grant").stdout.startswith("Granted")
+    if edit:
+        assert edit[0] in before
+        source.write_text(before.replace(*edit))
+    try:
+        run("systemctl", "daemon-reload")
+        run("systemctl", "restart", "rdmad-root.service")
+        yield
+    finally:
+        source.write_text(before)
+        ROOT_DROP_IN.unlink()
+
+
+def tracing_finding(service):
+    found = service.get("/v1/findings?scope=node")["items"]
+    return next((each["evidence"] for each in found if each["id"] == "tracing_off"), "")
+
+
+def test_with_no_probe_on_an_inner_function_a_regions_memlock_is_still_named(service):
+    with root_with(service, edit=("(?:__)?ib_umem_get", "absent")):
+        eventually(lambda: "Tracing does not see: how much memory a queue needed" in tracing_finding(service))
+        assert attempt(as_unit("outer", "/run/verbs_user fills", "LimitMEMLOCK=2560K"))[0] == 0
+        (refused,) = eventually(lambda: refusals(service, "unit:outer.service"))
+        assert (refused["cause"], refused["size_bytes"], refused["limit_used"]) == ("memlock", 1 << 20, 2056 << 10)
+        assert "Tracing does not see: how much" in ctl("doctor", "--job", "unit:outer.service")
+
+
+def test_the_canary_notices_a_main_probe_that_never_fires(service):
+    with root_with(service, edit=('"ib_uverbs_ioctl"', '"ib_uverbs_write"')):
+        eventually(lambda: "the record of a test call did not arrive" in tracing_finding(service))
+        status = service.get("/v1/status")
+        assert (status["tracing"], len(status["tracing_gaps"]), service.metric("rdmad_tracing")) == ("off", 1, 0)
+
+
+def test_the_canary_notices_a_record_that_is_wrong(service):
+    with root_with(service, edit=("{major}:{minor}", "{minor}:{major}")):
+        eventually(lambda: "the device of a failed call, which was wrong" in tracing_finding(service))
+
+
+@pytest.mark.parametrize(
+    ("how", "why"),
+    [
+        ({"edit": ('"trace.bpf.o"', '"absent.o"')}, "without its BPF program"),
+        ({"setting": "CapabilityBoundingSet="}, "lacks the capabilities"),
+    ],
+)
+def test_without_the_program_or_the_privilege_status_says_why(service, how, why):
+    with root_with(service, **how):
+        eventually(lambda: why in service.get("/v1/status")["tracing_detail"])
+        assert "tracing off: " in ctl("status")
+        assert run("/run/grant").stdout.startswith("Granted")

@@ -3,6 +3,7 @@
 //   verbs_user loop COUNT    fails to register 1 MiB, that many times
 //   verbs_user threads       makes a QP on a thread that stays and on one that ends, and waits for its input to end
 //   verbs_user tries         fails to make a QP as libfabric does on purpose, and then one that is too deep
+//   verbs_user fills         registers 1 MiB until that fails
 //   verbs_user srq           fails to make an SRQ that is too deep
 //   verbs_user failures      fails in each kind of call that is decoded, with the figures of tests/root/test_uverbs.py
 //   verbs_user time COUNT    for each line of input, prints the µs to make a QP, and to register 64 KiB and 1 MiB
@@ -18,7 +19,8 @@
 
 static struct ibv_pd *pd;
 static struct ibv_cq *cq;
-static char memory[1 << 20];
+#define REGION_BYTES (1 << 20)
+static _Alignas(4096) char memory[REGION_BYTES + 4096];
 
 static struct ibv_qp *make_qp(void)
 {
@@ -63,7 +65,7 @@ static void time_calls(long count)
 		struct ibv_qp *qp = make_qp();
 		qp_us += now_us() - start;
 		small_us += registration_us(64 << 10);
-		large_us += registration_us(sizeof(memory));
+		large_us += registration_us(REGION_BYTES);
 		if (ibv_destroy_qp(qp))
 			exit(1);
 	}
@@ -117,7 +119,7 @@ int main(int argc, char **argv)
 	if (!strcmp(argv[1], "loop")) {
 		prctl(PR_SET_NAME, "a \"b\"\n\xc3\xa9\xff\x1b[m");
 		while (count--)
-			if (ibv_reg_mr(pd, memory, sizeof(memory), IBV_ACCESS_LOCAL_WRITE))
+			if (ibv_reg_mr(pd, memory, REGION_BYTES, IBV_ACCESS_LOCAL_WRITE))
 				return 1;
 	} else if (!strcmp(argv[1], "threads")) {
 		pthread_create(&staying, NULL, on_thread, memory);
@@ -132,6 +134,9 @@ int main(int argc, char **argv)
 		return !ibv_create_qp(pd, &wanted);
 	} else if (!strcmp(argv[1], "failures")) {
 		fail_in_each_call(context);
+	} else if (!strcmp(argv[1], "fills")) {
+		while (ibv_reg_mr(pd, memory + 1, REGION_BYTES, IBV_ACCESS_LOCAL_WRITE))
+			continue;
 	} else if (!strcmp(argv[1], "srq")) {
 		return !ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {.max_wr = 1 << 21, .max_sge = 1}});
 	} else {

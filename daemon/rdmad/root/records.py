@@ -38,7 +38,7 @@ class Key(NamedTuple):
     digest: int
 
 
-class _Record(NamedTuple):
+class Record(NamedTuple):
     size_bytes: int
     device_number: int
     key: bytes
@@ -77,7 +77,7 @@ def _vouched(levels: Levels) -> str:
     return vouched_part(paths[-1], lambda path: path not in others)
 
 
-def _pinning(record: _Record, region: uverbs.Range | None) -> Pinning | None:
+def _pinning(record: Record, region: uverbs.Range | None) -> Pinning | None:
     """A region's size is in its command. Only a probe on the pinning sees a queue's."""
     address, size_bytes = region or (record.pinning_address, record.pinning_bytes)
     if not size_bytes:
@@ -91,7 +91,7 @@ def _pinning(record: _Record, region: uverbs.Range | None) -> Pinning | None:
     )
 
 
-def _full_cgroup(record: _Record, hierarchies: dict[int, Levels], device: str | None, call: str) -> FullCgroup | None:
+def _full_cgroup(record: Record, hierarchies: dict[int, Levels], device: str | None, call: str) -> FullCgroup | None:
     index, name = (0, "hca_handle") if call == "ibv_open_device" else (1, "hca_object")
     for hierarchy, depth, *counts, on in FULL_POOL.iter_unpack(
         record.full_pools[: record.full_pool_count * FULL_POOL.size]
@@ -119,7 +119,7 @@ class Records:
         self._recent: FairTable[Key, Trace] = FairTable(MAX_REMEMBERED)
 
     def trace_of(self, data: bytes, now: float) -> Trace | None:
-        record = _Record(*RECORD.unpack_from(data))
+        record = Record(*RECORD.unpack_from(data))
         key = Key(*KEY.unpack(record.key))
         if key.error and key.error not in errno.errorcode:
             return None  # Such as a call that is to be restarted.

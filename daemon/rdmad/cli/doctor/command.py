@@ -40,7 +40,7 @@ async def _examine_host(config: Config, sysfs: Path | None, interval_seconds: fl
     tracing = status.tracing if status else "off"
     lines = [f"Left out: the check of {each.check}, as {each.why}." for each in left_out]
     if not (sysfs or status):
-        lines.append("A program that has died may not show here, as tracing is off: the daemon is not running.")
+        lines.append("A program that has died may not show here, since only the daemon keeps that record.")
     lines += [ONLY_OWN] * bool(status and status.shown != "all")
     more: dict[str, object] = {"tracing": tracing, "left_out": [each.model_dump() for each in left_out]}
     scope = f"devices {len(node.devices)}"
