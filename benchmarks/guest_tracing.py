@@ -1,12 +1,15 @@
 """What tracing adds to making a QP and to registering memory, in a C program. The baseline has the probes disarmed."""
 
+import contextlib
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Line
+from rdmad.root.tracer import Probes
 from tests.support.daemon import BIN, eventually
 
 # The guest's speed wanders from one second to the next, so the rounds are short and many.
@@ -21,7 +24,15 @@ def _microseconds(program: subprocess.Popen, switch: Path, armed: bool, column: 
     return float(program.stdout.readline().split()[column])
 
 
+def _seconds_to_start() -> float:
+    """All that rdmad-root does between being ready and saying that tracing is on."""
+    started = time.perf_counter()
+    with contextlib.closing(Probes()):
+        return time.perf_counter() - started
+
+
 def lines() -> Iterator[Line]:
+    yield Line("Guest: loading the tracer", "s", _seconds_to_start, None, 5, 2)
     folder = Path(tempfile.mkdtemp())
     subprocess.run(["mount", "-t", "debugfs", "none", tempfile.mkdtemp(dir=folder)], check=True)
     (switch,), log = folder.glob("*/kprobes/enabled"), folder / "log"
