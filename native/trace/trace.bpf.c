@@ -1,4 +1,4 @@
-// Records each uverbs command that fails, and each opening of a device.
+// Records each uverbs command that fails, and each try to open a device.
 //
 // A refused process is often dead within milliseconds, so all that explains its failure is read here, as the call
 // returns. The command is copied as plain bytes from the caller's memory, where its layout is the kernel's frozen user
@@ -32,6 +32,7 @@ char LICENSE[] SEC("license") = "GPL";
 struct call {
 	struct file *file;
 	void *command;
+	__u64 number;
 	struct pinning pinning;
 };
 
@@ -327,53 +328,20 @@ static __always_inline int deserves_record(struct repeat_key *key)
 	return 1;
 }
 
-SEC("kprobe")
-int on_command(void *context)
-{
-	__u32 thread = (__u32)bpf_get_current_pid_tgid();
-	struct call call = {(struct file *)REGISTER(context, di, 0), (void *)REGISTER(context, dx, 2), {0}};
-	struct call *latest = bpf_map_lookup_elem(&calls, &thread);
-
-	// An entry is used again, since making one costs more than all the rest.
-	if (latest)
-		*latest = call;
-	else
-		bpf_map_update_elem(&calls, &thread, &call, BPF_ANY);
-	return 0;
-}
-
-// For each function that pins by address. Only this tells how much a queue needed.
-SEC("kprobe")
-int on_pinning(void *context)
-{
-	__u32 thread = (__u32)bpf_get_current_pid_tgid();
-	struct call *call = bpf_map_lookup_elem(&calls, &thread);
-
-	if (call)
-		call->pinning = (struct pinning){REGISTER(context, si, 1), REGISTER(context, dx, 2), pinned_pages()};
-	return 0;
-}
-
-SEC("kretprobe")
-int on_return(void *context)
+static __always_inline int record_call(const struct call *call, __u32 error)
 {
 	__u64 ids = bpf_get_current_pid_tgid(), levels, size_bytes;
-	__u32 zero = 0, thread = (__u32)ids, error = (__u32)-REGISTER(context, ax, 0), command;
-	struct call *call = bpf_map_lookup_elem(&calls, &thread);
+	__u32 zero = 0;
 	struct record *record;
 	struct file *file;
 
-	if (!call)
-		return 0;
-	command = command_of(call->command);
-	if (!error && command != UVERBS_METHOD_GET_CONTEXT && command != (OLD_COMMAND | IB_USER_VERBS_CMD_GET_CONTEXT))
-		return 0;
 	record = bpf_map_lookup_elem(&scratch, &zero);
 	if (!record)
 		return 0;
 	file = call->file;
 	record->device_number = BPF_CORE_READ(file, f_inode, i_rdev);
-	record->key = (struct repeat_key){(__u32)bpf_get_current_uid_gid(), error, command, (__u32)(ids >> 32), 0};
+	record->key = (struct repeat_key){(__u32)bpf_get_current_uid_gid(), error, (__u32)call->number,
+					  (__u32)(ids >> 32), 0};
 	record->key.digest = copy_command(record, call->command) + 2ULL * record->device_number;
 	if (!error) // A process's opening of one device tells as much as that of the next.
 		record->key.digest = 1;
@@ -389,4 +357,43 @@ int on_return(void *context)
 	if (bpf_ringbuf_output(&records, record, size_bytes, 0))
 		count_lost();
 	return 0;
+}
+
+SEC("kprobe")
+int on_command(void *context)
+{
+	__u32 thread = (__u32)bpf_get_current_pid_tgid();
+	void *command = (void *)REGISTER(context, dx, 2);
+	struct call call = {(struct file *)REGISTER(context, di, 0), command, command_of(command), {0}};
+	struct call *latest = bpf_map_lookup_elem(&calls, &thread);
+
+	// An entry is used again, since making one costs more than all the rest.
+	if (latest)
+		*latest = call;
+	else
+		bpf_map_update_elem(&calls, &thread, &call, BPF_ANY);
+	if (call.number == UVERBS_METHOD_GET_CONTEXT || call.number == (OLD_COMMAND | IB_USER_VERBS_CMD_GET_CONTEXT))
+		record_call(&call, 0);
+	return 0;
+}
+
+// For each function that pins by address. Only this tells how much a queue needed. A region's command says it.
+SEC("kprobe")
+int on_pinning(void *context)
+{
+	__u32 thread = (__u32)bpf_get_current_pid_tgid();
+	struct call *call = bpf_map_lookup_elem(&calls, &thread);
+
+	if (call && call->number != (OLD_COMMAND | IB_USER_VERBS_CMD_REG_MR))
+		call->pinning = (struct pinning){REGISTER(context, si, 1), REGISTER(context, dx, 2), pinned_pages()};
+	return 0;
+}
+
+SEC("kretprobe")
+int on_return(void *context)
+{
+	__u32 error = (__u32)-REGISTER(context, ax, 0), thread = error ? (__u32)bpf_get_current_pid_tgid() : 0;
+	struct call *call = error ? bpf_map_lookup_elem(&calls, &thread) : NULL;
+
+	return call ? record_call(call, error) : 0;
 }

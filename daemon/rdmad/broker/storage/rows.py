@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 from ipaddress import ip_address
+from typing import cast
 
 from pydantic import TypeAdapter
 from pydantic_core import to_json
@@ -79,6 +80,11 @@ def wants_in(row: Row) -> Wants:
     return _wants(tuple(row["wants"].items()))
 
 
+def _plain(rung: Rung) -> Rung:
+    """A plain tuple is written the same, and much faster."""
+    return cast(Rung, rung[:])
+
+
 def _placement(booking: Booking) -> StoredPlacement | None:
     if not ((placement := booking.placement) and (price := booking.holding.price)):
         return None
@@ -91,7 +97,7 @@ def _placement(booking: Booking) -> StoredPlacement | None:
         "netdev": placement.gid.netdev,
         "gid_is_the_holders": booking.hints.own_gids is not None,
         "other_ports": placement.other_ports,
-        "rung": placement.rung,
+        "rung": _plain(placement.rung),
         "inline": placement.inline,
         "queue_bytes": price.queue_bytes,
         "lowered_mtu": placement.known.mtu,
@@ -116,7 +122,7 @@ def encode(booking: Booking, now: float, lease_end: float | None) -> bytes:
             {"slab": slab.id, "first": first, "count": count, "registered_on": list(slab.registered_on.values())}
             for slab, first, count in booking.holding.runs
         ],
-        "blocks_rung": booking.blocks_rung,
+        "blocks_rung": booking.blocks_rung and _plain(booking.blocks_rung),
         "keeps_blocks": booking.keeps_blocks,
         "steps": booking.steps,
         "cause": booking.cause,
