@@ -3,9 +3,10 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 LIBRARY := daemon/rdmad/librdmad-run.so
 TRACER := daemon/rdmad/trace.bpf.o
-C_FILES := $(wildcard native/*.[ch] tests/*/*.[ch] benchmarks/*/*.c examples/*.c)
+PRELOAD := $(wildcard native/preload/*/*.[ch])
+C_FILES := $(PRELOAD) $(wildcard tests/*/*.[ch] benchmarks/*/*.c examples/*.c)
 
-.PHONY: run install dist deb rpm image lock check test test-host test-kernel test-slow test-old-kernel test-tracing test-rdma-core test-deploy test-adapter soak churn flood bench lint native guest-programs instant-adapter
+.PHONY: run install dist deb rpm image lock check test test-host test-kernel test-slow test-old-kernel test-tracing test-rdma-core test-deploy test-adapter soak churn flood bench lint native guest-programs host-programs instant-adapter
 
 run: $(INSTALLED)
 	@printf '%s\n' '' 'Starting rdmad with simulated devices. In another terminal, try:' '' \
@@ -95,11 +96,11 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	mkdir -p build && $(PYTHON) native/compiler.py build/warnings.so -Werror
+	mkdir -p build && $(PYTHON) native/preload/compiler.py build/warnings.so -Werror
 	$(PYTHON) native/trace/compiler.py build/warnings.o -Werror
 	clang-format --dry-run --Werror $(C_FILES) native/trace/*.[ch]
 	clang-tidy --quiet native/trace/trace.bpf.c -- -target bpfel -std=gnu11 -idirafter /usr/include/$$($(CC) -print-multiarch)
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P 2 -I FILE clang-tidy --quiet FILE -- -std=c11 -D_GNU_SOURCE -Inative
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P 2 -I FILE clang-tidy --quiet FILE -- -std=c11 -D_GNU_SOURCE -Inative/preload
 
 # The install compiles it too, but only once, and forgives warnings.
 native: $(LIBRARY) $(TRACER)
@@ -107,8 +108,8 @@ native: $(LIBRARY) $(TRACER)
 $(TRACER): $(wildcard native/trace/*.[ch]) native/trace/compiler.py
 	$(PYTHON) native/trace/compiler.py $@ -Werror
 
-$(LIBRARY): $(wildcard native/*.[ch]) native/exports.map native/compiler.py
-	$(PYTHON) native/compiler.py $@ -g -Werror
+$(LIBRARY): $(PRELOAD) native/preload/exports.map native/preload/compiler.py
+	$(PYTHON) native/preload/compiler.py $@ -g -Werror
 
 $(INSTALLED): pyproject.toml
 	@echo 'Installing into .venv, which may take a few minutes.'
@@ -117,10 +118,10 @@ $(INSTALLED): pyproject.toml
 	@touch $@
 
 # The C programs of the tests and benchmarks. The guest would be slow to compile them.
-TEST_CC = $(CC) -std=c11 -D_GNU_SOURCE -O2 -g -Wall -Wextra -Wno-missing-field-initializers -Werror -pthread -o $@ $(filter %.c,$^)
-UNMODIFIED := $(addprefix tests/native/,unmodified.c twins.c pair.c pair.h)
+TEST_CC = $(CC) -Inative/preload -std=c11 -D_GNU_SOURCE -O2 -g -Wall -Wextra -Wno-missing-field-initializers -Werror -pthread -o $@ $(filter %.c,$^)
+UNMODIFIED := $(addprefix tests/native/,unmodified.c harm.c twins.c cases.c cases.h pair.c pair.h)
 # Linked in. The sanitizers call dlvsym before they are ready for ours.
-NATIVE := $(filter-out native/lookup.c,$(wildcard native/*.[ch]))
+NATIVE := $(filter-out %/lookup.c,$(PRELOAD))
 
 guest-programs: native $(addprefix build/guest/,grant verbs_user unmodified unmodified-address unmodified-thread like_nccl quirks.so)
 
@@ -131,15 +132,30 @@ build/guest/grant: examples/grant.c | build/guest
 build/guest/verbs_user: tests/systemd/verbs_user.c | build/guest
 	$(TEST_CC) -libverbs
 build/guest/unmodified: $(UNMODIFIED) | build/guest
-	$(TEST_CC) -libverbs -lmlx5
+	$(TEST_CC) -libverbs
 build/guest/unmodified-address: $(UNMODIFIED) $(NATIVE) | build/guest
 	$(TEST_CC) -fsanitize=address,undefined -fno-sanitize-recover=all -libverbs
 build/guest/unmodified-thread: $(UNMODIFIED) $(NATIVE) | build/guest
 	$(TEST_CC) -fsanitize=thread -libverbs
 build/guest/like_nccl: tests/native/like_nccl.c | build/guest
 	$(TEST_CC)
-build/guest/quirks.so: tests/native/quirks.c native/exports.map | build/guest
-	$(TEST_CC) -shared -fPIC -Wl,-soname,quirks.so,--version-script=native/exports.map
+build/guest/quirks.so: tests/native/quirks.c native/preload/exports.map | build/guest
+	$(TEST_CC) -shared -fPIC -Wl,-soname,quirks.so,--version-script=native/preload/exports.map
+
+# For the stand-in adapter. A provider is known by its file's name. The copies are as those that wheels bring.
+STANDINS := $(addprefix build/standin/,librxe.so libmlx5.so libibverbs-first.so libibverbs-second.so)
+host-programs: native $(STANDINS) $(addprefix build/guest/,unmodified unmodified-address unmodified-thread) \
+  $(addprefix build/standin/,loads first.so second.so)
+
+build/standin/lib%.so: tests/native/standin.c tests/native/standin.map
+	mkdir -p $(@D)
+	$(TEST_CC) -shared -fPIC -DSOFTWARE=$(if $(filter rxe,$*),1,0) -Wl,--version-script=tests/native/standin.map \
+	  -Wl,-soname,$(if $(filter ibverbs-%,$*),$(@F),libibverbs.so.1)
+build/standin/first.so build/standin/second.so: build/standin/%.so: $(UNMODIFIED) build/standin/libibverbs-%.so
+	$(TEST_CC) -shared -fPIC $(filter %.so,$^) -Wl,-Bsymbolic,-rpath,'$$ORIGIN'
+build/standin/loads: tests/native/loads.c
+	mkdir -p $(@D)
+	$(TEST_CC) -ldl
 
 instant-adapter: $(LIBRARY) build/instant/posts
 build/instant/libibverbs.so.1: benchmarks/instant/verbs.c benchmarks/instant/exports.map
@@ -149,5 +165,5 @@ build/instant/posts: benchmarks/instant/posts.c build/instant/libibverbs.so.1
 	$(TEST_CC) build/instant/libibverbs.so.1 -Wl,-rpath,'$$ORIGIN'
 
 build/fuzz: CC = clang
-build/fuzz: tests/native/fuzz.c $(addprefix native/,books.c daemon.c json.c plans.c settings.c threads.c wire.c) | build/guest
-	$(TEST_CC) -Inative -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
+build/fuzz: tests/native/fuzz.c $(filter-out %/lookup.c,$(wildcard native/preload/observe/*.[ch])) $(wildcard native/preload/elastic/plans.[ch]) | build/guest
+	$(TEST_CC) -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all

@@ -10,7 +10,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 # Each file, with its compiler and what it is for.
 PRODUCTS = {
-    "librdmad-run.so": ("native/compiler.py", "`rdmactl run`"),
+    "librdmad-run.so": ("native/preload/compiler.py", "`rdmactl run`"),
     "trace.bpf.o": ("native/trace/compiler.py", "Tracing"),
 }
 

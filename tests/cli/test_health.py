@@ -75,6 +75,8 @@ def test_no_jobs_trouble_fails_the_node(start_daemon):
         daemon.fault("sim0", "refuse")
         scopes = {each["id"]: each["scope"] for each in daemon.get("/v1/findings")["items"]}
         assert scopes == dict.fromkeys(("headroom_low", "recent_fallback", "verbs_refused"), "job")
+        first, second = ([each["since"] for each in daemon.get("/v1/findings")["items"]] for _ in range(2))
+        assert first == second
         assert (health(), rdmactl("doctor")[0], daemon.metric("rdmad_finding")) == ((0, "ok"), 1, None)
 
 

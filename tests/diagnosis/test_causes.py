@@ -37,6 +37,7 @@ def cause(call, errno, evidence, device=DEVICE):
         ("create_qp", "EINVAL", {"queues": {"send_wr": 1000}}, None),
         ("create_srq", "EOPNOTSUPP", {}, None),
         ("query_device", "ENOSPC", {}, None),
+        ("alloc_dm", "ENOMEM", {}, None),
         ("reg_mr", "EFAULT", pinning(0), None),
     ],
 )
@@ -76,3 +77,7 @@ def test_a_devx_command_that_the_firmware_refuses(status, found):
     assert bool(diagnosis) == found
     if found:
         assert f"(opcode 0x500, status {status:#x}, syndrome 0x2c4154)" in detail_of(trace, diagnosis)
+
+
+def test_a_holders_own_report_is_never_taken_for_a_harmless_try():
+    assert [refusal_of(errno, "modify_qp").reason for errno in (12, 11)] == ["no_memory", "cgroup_limit"]

@@ -1,10 +1,14 @@
-"""The preload library where there is no device. tests/kernel/test_run.py has it at work."""
+"""The preload library where there is no device. test_standin.py and tests/kernel have it at work."""
 
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
+import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -14,6 +18,7 @@ from rdmad.cli import run
 from tests.support.daemon import BIN, environment
 
 ROOT = Path(__file__).parents[2]
+PRELOAD = ROOT / "native/preload"
 
 pytestmark = pytest.mark.skipif(not run.LIBRARY.exists(), reason="it needs a C compiler and the rdma-core headers")
 
@@ -25,8 +30,9 @@ def ctl_run(*arguments, **options):
 def test_it_exports_only_what_it_replaces_and_needs_only_libc():
     said = subprocess.check_output(["nm", "--dynamic", "--defined-only", run.LIBRARY], text=True)
     exported = set(re.findall(r" [^A] (\S+)", said))
-    replaced = re.findall(r'EACH\((\w+), "(.*)"\)', (ROOT / "native/real.h").read_text())
-    assert exported == {f"{name}@@{version}" for name, version in replaced} | {"dlvsym", "mlx5dv_init_obj@@MLX5_1.2"}
+    header = (ROOT / "native/preload/observe/real.h").read_text().partition("#define ALL_CALLS")[0]
+    replaced = re.findall(r'EACH\((\w+), "(.*)"\)', header)
+    assert exported == {f"{name}@@{version}" for name, version in replaced} | {"dlvsym"}
     needed = re.findall(r"NEEDED +(lib\w+)", subprocess.check_output(["objdump", "-p", run.LIBRARY], text=True))
     assert set(needed) <= {"libc", "libdl", "libpthread"}
 
@@ -91,10 +97,41 @@ def test_no_reply_harms_the_parser(tmp_path):
     if not shutil.which("clang"):
         pytest.skip("it needs clang with libFuzzer")
     subprocess.run(["make", "--silent", "-C", ROOT, "build/fuzz"], check=True)
-    rungs = [{"send_wr": 128 >> at, "recv_wr": 512, "inline": 64, "price_bytes": 4096} for at in range(3)]
-    reply = {"rungs": rungs, "line": 'a "b"\n\\', "limited": True, "spare_qps": 1, "spare_bytes": 2}
+    limits = dict.fromkeys(("max_send_wr", "max_recv_wr", "max_inline", "max_sge", "min_send_wr", "min_recv_wr"), 9)
+    reply = (
+        limits
+        | {"may_cut": True, "probed": True, "ignores_inline": True, "prices": [1, 2]}
+        | {"line": 'a "b"\n\\', "limited": True, "spare_qps": 1, "spare_bytes": 2}
+    )
     (tmp_path / "seed").write_text(json.dumps({"parameters": reply}))
     done = subprocess.run(
         [ROOT / "build/fuzz", "-seed=1", "-runs=100000", "."], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0 and "Done 100000 runs" in done.stderr, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize(("trap", "ignored"), [("trap '' PIPE;", True), ("", False)])
+def test_sigpipe_stays_as_the_calling_shell_has_it(trap, ignored):
+    said = subprocess.check_output(["sh", "-c", f"{trap} {BIN}/rdmactl run grep SigIgn /proc/self/status; true"])
+    assert bool(int(said.split()[1], 16) & 1 << signal.SIGPIPE - 1) == ignored
+
+
+def test_a_build_whose_dlvsym_has_no_tail_call_is_refused(tmp_path):
+    command = [sys.executable, PRELOAD / "compiler.py", tmp_path / "made.so", "-O0"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "tail call" in done.stderr, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_its_defaults_are_those_of_the_profiles_and_the_config():
+    written = subprocess.check_output([sys.executable, PRELOAD / "write_defaults.py"], text=True)
+    assert (PRELOAD / "elastic/defaults.h").read_text() == written
+
+
+def test_its_files_depend_on_each_other_in_one_direction_and_observing_on_no_elastic_one():
+    uses = defaultdict(set)
+    for path in PRELOAD.glob("*/*.[ch]"):
+        names = re.findall(r'#include "(.*)\.h"', path.read_text())
+        own = f"{path.parent.name}/{path.stem}"
+        uses[own] |= {name if "/" in name else f"{path.parent.name}/{name}" for name in names} - {own}
+    assert "elastic/queue" in TopologicalSorter(uses).static_order()
+    assert not [name for user in uses if user.startswith("observe/") for name in uses[user] if "elastic/" in name]

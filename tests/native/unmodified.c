@@ -1,105 +1,18 @@
 // A verbs program for each case that no packaged tool shows: unmodified CASE [NUMBER [NUMBER]]
 // A case that does not hold says so, and exits with 1.
-#include <fcntl.h>
 #include <infiniband/mlx5dv.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "pair.h"
+#include "cases.h"
 
-#define DEPTH 63
-#define MESSAGE_BYTES ((size_t)1024)
-
-static uint32_t first_number, second_number;
-static struct ibv_comp_channel *channel;
-static struct ibv_cq *send_cq, *recv_cq;
-static struct ibv_qp *sender, *receiver;
-static struct ibv_mr *region;
-
-static void make_pair(struct ibv_qp_cap caps, int entries)
-{
-	region = make_region(MESSAGE_BYTES * (DEPTH + 1));
-	send_cq = make_cq(entries, channel);
-	recv_cq = make_cq(DEPTH, channel);
-	receiver = make_qp(recv_cq, recv_cq, (struct ibv_qp_cap){1, DEPTH, 1, 1, 0}, false);
-	sender = make_qp(send_cq, recv_cq, caps, false);
-	connect_pair(sender, receiver);
-}
-
-static void make_usual_pair(void)
-{
-	make_pair((struct ibv_qp_cap){DEPTH, 1, 1, 1, 0}, DEPTH);
-}
-
-static char *slot(size_t index)
-{
-	return (char *)region->addr + index * MESSAGE_BYTES;
-}
-
-static int receive(uint64_t index)
-{
-	struct ibv_sge piece = {(uintptr_t)slot(index), MESSAGE_BYTES, region->lkey};
-	struct ibv_recv_wr request = {index, NULL, &piece, 1}, *bad = NULL;
-	int error = ibv_post_recv(receiver, &request, &bad);
-
-	CHECK(!error || bad == &request);
-	return error;
-}
-
-static int post(struct ibv_send_wr request)
-{
-	struct ibv_send_wr *bad = NULL;
-	int error = ibv_post_send(sender, &request, &bad);
-
-	CHECK(!error || bad == &request);
-	return error;
-}
-
-static int send_nothing(uint64_t id, unsigned int flags)
-{
-	return post((struct ibv_send_wr){id, .opcode = IBV_WR_SEND, .send_flags = flags});
-}
-
-// Sets the last slot's first byte to the next value of the one before.
-static void write_mark(uint32_t rkey, unsigned int flags)
-{
-	++*slot(DEPTH - 1);
-	struct ibv_sge piece = {(uintptr_t)slot(DEPTH - 1), 1, region->lkey};
-
-	CHECK(!post((struct ibv_send_wr){DEPTH, NULL, &piece, 1, IBV_WR_RDMA_WRITE, flags,
-					 .wr.rdma = {(uintptr_t)slot(DEPTH), rkey}}));
-}
-
-static void expect(struct ibv_cq *cq, uint64_t id, enum ibv_wc_status status)
-{
-	struct ibv_wc completion = next_completion(cq);
-
-	if (completion.wr_id != id || completion.status != status)
-		(void)fprintf(stderr, "%d: %s\n", (int)completion.wr_id, ibv_wc_status_str(completion.status));
-	CHECK(completion.wr_id == id && completion.status == status);
-}
-
-static void exchange(void)
-{
-	for (uint64_t at = 0; at < DEPTH; at++)
-		CHECK(!receive(at) && !send_nothing(at, at + 1 == DEPTH ? IBV_SEND_SIGNALED : 0));
-	expect(send_cq, DEPTH - 1, IBV_WC_SUCCESS);
-	for (uint64_t at = 0; at < DEPTH; at++)
-		expect(recv_cq, at, IBV_WC_SUCCESS);
-}
-
-static void say_and_wait(const char *text)
-{
-	puts(text);
-	CHECK(!fflush(stdout));
-	(void)getchar();
-}
+// Not every libibverbs that it is run with has a libmlx5 beside it.
+#pragma weak mlx5dv_init_obj
 
 static void inline_data(void)
 {
@@ -137,16 +50,10 @@ static void deep(void)
 	exchange();
 }
 
-// Leaves it 8 MiB more of address space than it has.
+// That is room for its backlogs, and not for the device's rings.
 static void short_of_memory(void)
 {
-	char text[64] = "";
-	int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
-
-	CHECK(read(file, text, sizeof(text) - 1) > 0);
-	rlim_t bytes = strtoul(text, NULL, 10) * 4096 + (8 << 20);
-
-	CHECK(!setrlimit(RLIMIT_AS, &(struct rlimit){bytes, bytes}));
+	leave_address_space(24 << 20);
 	deep();
 }
 
@@ -190,18 +97,6 @@ static void windows(void)
 	expect(send_cq, 101, IBV_WC_SUCCESS);
 	expect(send_cq, DEPTH, IBV_WC_SUCCESS);
 	CHECK(*slot(DEPTH) == 1 && !ibv_dealloc_mw(old_kind));
-}
-
-// Receives complete while it does not poll. All but the last few are then kept for it, and none is on the device.
-static void leave_completions_kept(void)
-{
-	make_usual_pair();
-	for (uint64_t at = 0; at < DEPTH; at++)
-		CHECK(!receive(at));
-	for (uint64_t at = 0; at < 20; at++)
-		CHECK(!send_nothing(at, 0));
-	write_mark(region->rkey, 0);
-	wait_for_byte(slot(DEPTH), 1);
 }
 
 static void sleeper(void)
@@ -461,46 +356,41 @@ static void quick(void)
 	exchange();
 }
 
-#define CASE(name)          \
-	{                   \
-#name, name \
-	}
-
 int main(int count, char **arguments)
 {
-	static const struct {
-		const char *name;
-		void (*run)(void);
-	} cases[] = {CASE(inline_data),
-		     CASE(deep),
-		     CASE(short_of_memory),
-		     CASE(past_the_depth),
-		     CASE(windows),
-		     CASE(sleeper),
-		     CASE(purged),
-		     CASE(paced_by_polls),
-		     CASE(cancelled),
-		     CASE(late_receives),
-		     CASE(refused_late),
-		     CASE(direct_view),
-		     CASE(extended),
-		     CASE(hold),
-		     CASE(busy),
-		     CASE(forks),
-		     CASE(ends_by_pthread_exit),
-		     CASE(takes_our_descriptor),
-		     CASE(closes_with_a_backlog),
-		     CASE(time_making),
-		     CASE(twins),
-		     CASE(quick)};
-	size_t at = 0;
+	static const struct a_case cases[] = {CASE(inline_data),
+					      CASE(deep),
+					      CASE(short_of_memory),
+					      CASE(past_the_depth),
+					      CASE(windows),
+					      CASE(sleeper),
+					      CASE(purged),
+					      CASE(paced_by_polls),
+					      CASE(cancelled),
+					      CASE(late_receives),
+					      CASE(refused_late),
+					      CASE(direct_view),
+					      CASE(extended),
+					      CASE(hold),
+					      CASE(busy),
+					      CASE(forks),
+					      CASE(ends_by_pthread_exit),
+					      CASE(takes_our_descriptor),
+					      CASE(closes_with_a_backlog),
+					      CASE(time_making),
+					      CASE(twins),
+					      CASE(quick),
+					      {0}};
+	const struct a_case *found = NULL;
 
 	CHECK(count > 1);
 	first_number = count > 2 ? (uint32_t)strtoul(arguments[2], NULL, 10) : 0;
 	second_number = count > 3 ? (uint32_t)strtoul(arguments[3], NULL, 10) : 0;
-	while (strcmp(cases[at].name, arguments[1]) != 0)
-		CHECK(++at < sizeof(cases) / sizeof(*cases));
+	for (int table = 0; table < 2; table++)
+		for (const struct a_case *each = table ? HARM_CASES : cases; each->name; each++)
+			found = strcmp(each->name, arguments[1]) == 0 ? each : found;
+	CHECK(found);
 	open_device();
-	cases[at].run();
+	found->run();
 	return 0;
 }

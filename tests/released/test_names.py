@@ -57,8 +57,8 @@ def served_names(daemon):
     reply = daemon.varlink().call("org.varlink.service.GetInterfaceDescription", interface="io.rdmad.Broker")
     for member in re.sub(r" *#.*\n", "", reply["description"]).split("\n\n")[1:]:
         name = re.match(r"\w+ \w+", member)[0]
-        if name == "method ReportFromRoot":
-            continue  # The manual keeps it for rdmad-root of the same release.
+        if name in ("method ReportFromRoot", "method RunPlan", "type PlannedRung"):
+            continue  # The manual keeps these for rdmad's own parts.
         yield name
         yield from (f"{name} {field}" for field in re.findall(r"\w+: [^\s,)]+", member))
     yield from re.findall(r"^# TYPE (.*)", daemon.get("/metrics"), re.MULTILINE)

@@ -216,6 +216,7 @@ def test_todays_commands_read_its_daemon(start_daemon, released):
     daemon.fault("sim0", "port_down")
     eventually(lambda: daemon.ctl("health", check=False).stdout.startswith("port_down sim0/1"))
     assert "the daemon is of an older release" in daemon.ctl("doctor", check=False).stdout
+    eventually(lambda: daemon.ctl("health", "--config", daemon.config_path, check=False).returncode == 0)
     assert "0.2.0" in daemon.ctl("status").stdout
     assert all("web" in daemon.ctl(command).stdout for command in ("holders", "connections"))
 

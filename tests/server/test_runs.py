@@ -23,35 +23,24 @@ def made(serial, send_wr=128, **more):
 
 def joined(daemon):
     line = daemon.varlink()
-    line.call("RunJoin", version=1, run=255)
+    line.call("RunJoin", version=2, run=255)
     return line
 
 
-def test_the_rungs(start_daemon):
-    line = start_daemon("".join(device(name, name) for name in ("mlx5", "irdma", "mana", "rxe", "efa"))).varlink()
+def test_the_limits_that_rungs_are_chosen_by(start_daemon):
+    config = 'devices.no_grants = ["kept"]\n' + "".join(device(name, name) for name in ("mlx5", "irdma", "rxe"))
+    line = start_daemon(config + device("kept")).varlink()
 
-    def rungs(name, asked, elastic=True, **flags):
-        plan = line.call("RunPlan", device=name, asked=asked, elastic=elastic, **flags)
-        return [(each["send_wr"], each["recv_wr"], each["inline"]) for each in plan["rungs"]]
+    def limits(name, asked, *keys):
+        return [line.call("RunLimits", device=name, asked=asked)[key] for key in keys]
 
-    assert rungs("mlx5", caps(64, 200)) == [(64, 200, 0), (32, 200, 0), (16, 200, 0), (16, 100, 0), (16, 50, 0)]
-    assert rungs("mlx5", caps(64, 200), max_depth=8) == [(8, 8, 0), (64, 200, 0)]
-    assert rungs("mlx5", caps(8, 8), max_depth=8) == [(8, 8, 0)]
-    # What the device is known to refuse is passed over, and a queue that fits is not cut for the other's sake.
-    assert rungs("mlx5", caps(20_000, 1))[1] == (8192, 1, 0)
-    assert rungs("mlx5", caps(20_000, 1, 256))[1] == (4096, 1, 256)
-    assert rungs("irdma", caps(128, 10_000))[1] == (128, 4063, 0)
-    assert rungs("rxe", caps(65_536, 196_608))[1] == (32_768, 196_608, 0)
-    assert rungs("irdma", caps(16, 0, 220), max_inline=220) == [(16, 0, 220), (16, 0, 64)]
-    assert rungs("mana", caps(16, 0, 220)) == [(16, 0, 0), (16, 0, 220)]
-    for name, asked in (
-        ("irdma", caps(64, 0, 220)),
-        ("mlx5", caps(64, 0, sge=99)),
-        ("efa", caps(64, 0)),
-        ("absent", caps(64, 0)),
-    ):
-        assert rungs(name, asked, max_depth=8, max_inline=219) == [(64, 0, asked["inline"])]
-    assert rungs("mlx5", caps(64, 200), elastic=False, max_depth=8) == [(64, 200, 0)]
+    assert [limits("mlx5", caps(20_000, 1, inline), "max_send_wr") for inline in (0, 256)] == [[8192], [4096]]
+    assert limits("irdma", caps(128, 10_000), "max_recv_wr", "max_inline", "min_send_wr") == [4063, 101, 16]
+    assert limits("rxe", caps(65_536, 196_608), "max_recv_wr", "software") == [1 << 20, True]
+    assert [limits(name, caps(1, 1), "may_cut", "probed") for name in ("kept", "absent")] == [
+        [False, True],
+        [True, False],
+    ]
 
 
 def test_reported_qps_are_shown_and_go_with_their_device_or_their_socket(start_daemon):
@@ -134,3 +123,14 @@ async def test_a_failure_that_the_kernel_and_the_program_both_tell_of_counts_onc
     monitor.incidents.note_report(Bench().holder(5), "create_qp", 12)
     (kept,), count = monitor.incidents.of_job(None), order.count("own")
     assert (kept.item.count, kept.item.handled, monitor.jobs.named("1")[0].refusals) == (count, False, count)
+
+
+@pytest.mark.parametrize("order", [("kernel", "own"), ("own", "kernel")])
+@pytest.mark.parametrize("knows", ["kernel", "own"])
+async def test_a_failure_counts_once_though_only_one_source_has_the_evidence(order, knows):
+    monitor = Monitor(broker := Bench().broker, RootLink(broker.books), None)
+    for source in order:
+        pinning = {"size_bytes": 8192, "needed_bytes": 8192, "limit_bytes": 4096} if source == knows else None
+        trace = Trace(time=1e12, pid=5, uid=5, call="ibv_create_qp", errno="ENOMEM", pinning=pinning)
+        monitor.add(trace) if source == "kernel" else monitor.add_own(trace, None, could_be_elastic=True)
+    assert [(each.item.cause, each.item.count) for each in monitor.incidents.of_job(None)] == [("memlock", 1)]

@@ -68,7 +68,7 @@ def test_a_socket_stays_its_users_when_its_process_becomes_a_setuid_program(star
     alice.become(program, 60)
     eventually(lambda: f"Uid:\t{ALICE}\t{BOB}" in Path(f"/proc/{alice.process.pid}/status").read_text())
     assert [line.call("Open")["transport"] for _ in range(3)] == ["rdma", "tcp", "tcp"]
-    line.call("RunJoin", version=1, run=1)
+    line.call("RunJoin", version=2, run=1)
     line.call("RunFailed", **FAILURE)
     assert [each["uid"] for path in ("holders", "refusals") for each in daemon.get(f"/v1/{path}")["items"]] == [
         ALICE
@@ -149,7 +149,7 @@ def test_reports_under_run_stop_at_the_quota_even_outside_the_group(start_daemon
     daemon = start_daemon(CONFIG + quota(ALICE, connections=2) + device())
     for groups in ((GROUP,), ()):
         with contextlib.closing(login(daemon, ALICE, *groups).varlink()) as line:
-            assert line.call("RunJoin", version=1, run=1)["limited"]
+            assert line.call("RunJoin", version=2, run=1)["limited"]
             report_qps(line, 0, 128)
             status = daemon.get("/v1/status")
             assert (status["rdma_connections"], status["quotas"][0]["connections"]) == (2, 2)
@@ -202,7 +202,7 @@ def test_a_client_that_reads_no_descriptors_is_sent_few_and_keeps_its_place_afte
 def test_claimed_regions_stop_at_the_memlock_limit(start_daemon, login):
     daemon = start_daemon(CONFIG + quota(ALICE, bytes="1TiB") + device())
     line = (alice := login(daemon, ALICE)).varlink()
-    line.call("RunJoin", version=1, run=1)
+    line.call("RunJoin", version=2, run=1)
     line.call("RunReport", regions=[{"device": "sim0", "count": 1, "size_bytes": 1 << 39}], promised={})
     limit = re.search(r"locked memory +(\w+)", Path(f"/proc/{alice.process.pid}/limits").read_text())[1]
     assert daemon.get("/v1/status")["quotas"][0]["used_bytes"] == (int(limit) if limit.isdigit() else 1 << 39)
@@ -247,7 +247,7 @@ def busy(start_daemon, login):
     daemon = start_daemon(CONFIG + quota(BOB, connections=2) + device(), token="secret")
     users = {ALICE: login(daemon, ALICE, GROUP), BOB: login(daemon, BOB, GROUP)}
     for user in users.values():
-        (line := user.varlink()).call("RunJoin", version=1, run=1)
+        (line := user.varlink()).call("RunJoin", version=2, run=1)
         report_qps(line, 0, 1)
         line.call("RunFailed", **FAILURE)
     assert users[BOB].varlink().call("Open")["transport"] == "tcp"

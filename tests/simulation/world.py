@@ -21,7 +21,7 @@ from rdmad.policy.credits import Credits
 from rdmad.policy.mad_queue import HostBudget, MadQueue, Message
 from rdmad.protocol.connections import Confirmation, RefusalReport, Request
 from rdmad.protocol.errors import Conflict, Refused
-from rdmad.protocol.runs import Amount, AskedCaps, MadeQp, PlanRequest, RunChanges
+from rdmad.protocol.runs import Amount, AskedCaps, MadeQp, PriceRequest, RunChanges, RunRung
 from rdmad.protocol.usage import Pin
 from tests.simulation import hog, peers
 from tests.simulation.host import JOBS, Host
@@ -186,12 +186,16 @@ class World:
         runs, holder = self.bench.broker.runs, self._host.holder(self.rng.randint(1, 200))
         run = holder.run if holder.run and self.rng.random() < 0.9 else runs.start(holder, self.done.total())
         name, asked, serial = self.rng.choice("abc"), self.rng.choice(ASKED), self.rng.randrange(4)
-        rungs = runs.plan(PlanRequest(device=name, asked=asked, elastic=True)).rungs
+        rungs = [
+            RunRung(send_wr=max(asked.send_wr >> at, 1), recv_wr=asked.recv_wr, inline=asked.inline)
+            for at in range(0, 9, 2)
+        ]
+        prices = runs.prices(PriceRequest(device=name, asked=asked, rungs=rungs))
         with self._within_its_jobs_quota(holder):
-            for rung in rungs:
-                lease = runs.lease(run, Amount(qps=1, size_bytes=rung.price_bytes), optional=rung is not rungs[-1])
+            for rung, price_bytes in zip(rungs, prices, strict=True):
+                lease = runs.lease(run, Amount(qps=1, size_bytes=price_bytes), optional=rung is not rungs[-1])
                 if not lease.refused:
-                    caps = rung.model_dump(exclude={"price_bytes"})
+                    caps = rung.model_dump()
                     made = MadeQp(serial=serial, device=name, asked=asked, errno=0, met_quota=rung != rungs[0], **caps)
                     runs.report(run, RunChanges(made=[made], promised=Amount()))
                     self.done["elastic"] += rung.send_wr < asked.send_wr

@@ -7,6 +7,7 @@ quotas. The devices' counts come from the kernel, and so a false report cannot t
 import errno
 import functools
 from ipaddress import IPv6Address
+from typing import Any
 
 from rdmad.broker.books import Books
 from rdmad.broker.records import MAX_WANTS_SHARED, BookedDevice, Booking, Holder, Placement, Run, Wants
@@ -15,14 +16,23 @@ from rdmad.devices.device import Device
 from rdmad.devices.placement import Hints
 from rdmad.devices.pool import DevicePool
 from rdmad.devices.probe import deepest_probed
-from rdmad.policy import elastic, leases
-from rdmad.policy.elastic import Size
+from rdmad.policy import leases
 from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import Holding, Price
 from rdmad.policy.paths import Known
 from rdmad.protocol.devices import Gid
 from rdmad.protocol.reasons import Reason, Refusal
-from rdmad.protocol.runs import Amount, AskedCaps, MadeQp, PlannedRung, PlanRequest, RunChanges, RunLadder, RunLease
+from rdmad.protocol.runs import (
+    Amount,
+    AskedCaps,
+    AskedQp,
+    MadeQp,
+    PriceRequest,
+    QpLimits,
+    RunChanges,
+    RunLease,
+    RunRung,
+)
 from rdmad.verbs.interface import Caps
 from rdmad.verbs.profiles import Profile
 
@@ -34,20 +44,14 @@ _NO_HINTS, _NOTHING_KNOWN = Hints(None, None), Known()
 _NO_GID = Gid(index=0, address=IPv6Address("::"), type="ib", netdev=None)
 
 
-def size_of(caps: AskedCaps | MadeQp) -> Size:
-    return Size(caps.send_wr, caps.recv_wr, caps.inline)
-
-
-def caps_of(asked: AskedCaps, size: Size) -> Caps:
-    return Caps(*size, asked.send_sge, asked.recv_sge)
+def caps_of(asked: AskedCaps, rung: AskedCaps | RunRung | MadeQp) -> Caps:
+    return Caps(rung.send_wr, rung.recv_wr, rung.inline, asked.send_sge, asked.recv_sge)
 
 
 @functools.lru_cache(MAX_PRICES_CACHED)
-def _price(profile: Profile, asked: AskedCaps, size: Size) -> Price:
-    block_bytes = size.send_wr * asked.inline if size.inline < asked.inline else 0
-    return Price(
-        size.send_wr + size.recv_wr, profile.queue_bytes(caps_of(asked, size)), profile.queues_are_locked, block_bytes
-    )
+def _price(profile: Profile, asked: AskedCaps, made: Caps) -> Price:
+    block_bytes = made.send_wr * asked.inline if made.inline < asked.inline else 0
+    return Price(made.send_wr + made.recv_wr, profile.queue_bytes(made), profile.queues_are_locked, block_bytes)
 
 
 @functools.lru_cache(MAX_WANTS_SHARED)
@@ -55,17 +59,22 @@ def _wants(asked: AskedCaps) -> Wants:
     floor = {"min_send_wr": asked.send_wr, "min_recv_wr": asked.recv_wr}
     unused = dict.fromkeys(("block_size", "traffic_class", "service_level"), 0)
     # A program's own QP need not keep to the bounds of a request.
-    return Wants.model_construct(pooled=False, fallback=False, **asked.model_dump() | floor | unused)
+    fields: dict[str, Any] = asked.model_dump() | floor | unused
+    return Wants.model_construct(pooled=False, fallback=False, **fields)
 
 
-def _top(device: Device, asked: AskedCaps, inline: int) -> Size:
-    deepest = device.deepest(caps_of(asked, size_of(asked)._replace(inline=inline)))
+def _deepest(device: Device, asked: AskedCaps) -> Rung:
+    caps = caps_of(asked, asked)
+    probed = device.deepest(caps if asked.inline <= device.probed.max_inline else caps._replace(inline=0))
     # The probe stops at some depth, and the device may well take more.
-    send_wr, recv_wr = (
-        depth if depth <= (device.limits.max_qp_wr if probed == deepest_probed(device.limits) else probed) else probed
-        for depth, probed in zip((asked.send_wr, asked.recv_wr), deepest, strict=True)
+    return Rung(
+        *(
+            device.limits.max_qp_wr
+            if most == deepest_probed(device.limits) and depth <= device.limits.max_qp_wr
+            else most
+            for depth, most in zip((asked.send_wr, asked.recv_wr), probed, strict=True)
+        )
     )
-    return Size(send_wr, recv_wr, inline)
 
 
 def _cause(made: MadeQp) -> Reason | None:
@@ -94,30 +103,40 @@ class Runs:
             run.holder.run = None
             self._books.store()
 
-    def plan(self, request: PlanRequest) -> RunLadder:
-        asked, sizes = request.asked, [size_of(request.asked)]
-        if not (device := self._devices.named(request.device)):
-            rung = PlannedRung(**sizes[0]._asdict(), price_bytes=0)
-            return RunLadder(rungs=[rung], lasting=not self._devices.is_wanted(request.device))
-        ignores_inline = device.profile.ignores_inline
-        inline = elastic.inline_for(
-            request, elastic.Abilities(device.limits.max_sge, device.probed.max_inline, ignores_inline)
-        )
-        if inline is not None and not self._devices.why_unusable(device):
-            sizes = elastic.ladder(
-                request, _top(device, asked, inline), self._books.floor, ignores_inline=ignores_inline
-            )
-        return RunLadder(
-            rungs=[
-                PlannedRung(**size._asdict(), price_bytes=_price(device.profile, asked, size).charged_bytes)
-                for size in sizes
-            ],
+    def limits(self, qp: AskedQp) -> QpLimits:
+        device, floor = self._devices.named(qp.device), self._books.floor
+        is_kept_out = bool(self._devices.why_kept_out(device)) if device else self._books.config.monitor_only
+        is_wanted = self._devices.is_wanted(qp.device)
+        found = QpLimits(
+            may_cut=is_wanted and not is_kept_out,
+            min_send_wr=floor.send_wr,
+            min_recv_wr=floor.recv_wr,
             # Its probe may be yet to come.
-            lasting=not (request.elastic and device.unusable_because) or bool(self._devices.why_kept_out(device)),
-            software=device.profile.is_software or not device.profile.queues_are_locked,
-            can_resize_cq=device.profile.resizes_cq_safely,
-            flush_gives_event=device.profile.flush_gives_event,
+            lasting=is_kept_out or not is_wanted or bool(device and not device.unusable_because),
         )
+        if not device or device.unusable_because:
+            return found
+        deepest, profile = _deepest(device, qp.asked), device.profile
+        return found.model_copy(
+            update={
+                "probed": True,
+                "max_send_wr": deepest.send_wr,
+                "max_recv_wr": deepest.recv_wr,
+                "max_sge": device.limits.max_sge,
+                "max_inline": device.probed.max_inline,
+                "ignores_inline": profile.ignores_inline,
+                "software": profile.frees_slots_unpolled,
+                "can_resize_cq": profile.resizes_cq_safely,
+                "flush_gives_event": profile.flush_gives_event,
+            }
+        )
+
+    def prices(self, qp: PriceRequest) -> list[int]:
+        device = self._devices.named(qp.device)
+        return [
+            _price(device.profile, qp.asked, caps_of(qp.asked, each)).charged_bytes if device else 0
+            for each in qp.rungs
+        ]
 
     def report(self, run: Run, changes: RunChanges) -> None:
         books, holder = self._books, run.holder
@@ -155,7 +174,7 @@ class Runs:
         return RunLease(limited=True, spare_qps=spare.qps, spare_bytes=spare.size_bytes)
 
     def _add(self, run: Run, booked: BookedDevice, made: MadeQp) -> None:
-        books, holder, size, reason = self._books, run.holder, size_of(made), _cause(made)
+        books, holder, size, reason = self._books, run.holder, caps_of(made.asked, made), _cause(made)
         name, wants = f"run-{holder.pid}-{run.number:x}-{made.serial}", _wants(made.asked)
         qp = Booking(books.next_serial(), name, holder, wants, _NO_HINTS, Holding(holder.account), None, State.REPORTED)
         qp.cause = Refusal(reason, "") if reason else None

@@ -68,7 +68,7 @@ def status_table(found: Row) -> Table:
     ]
     status = Status.model_validate(found)
     rows += [("not traced", gap) for gap in status.tracing_gaps]
-    rows += [("warning", each.evidence) for each in blind_spots(status, [])]
+    rows += [("warning", each.evidence) for each in blind_spots(status)]
     rows += [("shown", ONLY_OWN)] * (status.shown != "all")
     for quota in found["quotas"]:
         rows.append(("quota", _quota_text(quota)))

@@ -1,5 +1,6 @@
 """`rdmactl run`: becomes a command, with the preload library in front of libibverbs."""
 
+import contextlib
 import errno
 import os
 import re
@@ -16,6 +17,8 @@ from rdmad.runtime.locations import SYSTEM_SOCKET, daemon_sockets
 
 LIBRARY = Path(rdmad.__file__).with_name("librdmad-run.so")
 MAX_INLINE_BYTES = 1 << 16
+MAX_RIDE_OUT_SECONDS = 3600
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "mksh", "tcsh", "csh")
 # As for `env`, so that a script can tell them from the command's own.
 OWN_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127
 
@@ -36,7 +39,9 @@ def why_no_library() -> str | None:
     return None
 
 
-def preload_variables(quiet: bool, inline: int | None, max_depth: int | None) -> dict[str, str]:
+def preload_variables(
+    quiet: bool, inline: int | None, max_depth: int | None, ride_out: int | None = None
+) -> dict[str, str]:
     # Ours comes last, since a sanitizer's must come first. A second copy of it would count everything twice.
     others = [
         each
@@ -51,6 +56,7 @@ def preload_variables(quiet: bool, inline: int | None, max_depth: int | None) ->
         "RDMAD_RUN_QUIET": int(quiet),
         "RDMAD_RUN_INLINE": inline,
         "RDMAD_RUN_MAX_DEPTH": max_depth,
+        "RDMAD_RUN_RIDE_OUT": ride_out,
     }
     return {name: str(value) for name, value in variables.items() if value}
 
@@ -61,11 +67,23 @@ def _environment_as_given() -> dict[str, str]:
     return {name: value for name, _, value in entries if name}
 
 
+def _ignored_by_caller() -> int:
+    """As a mask. Python has wiped out what it was given, but a shell passes on just what it ignores itself."""
+    if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()):
+        return 1 << signal.SIGPIPE - 1
+    with contextlib.suppress(OSError):
+        parent = Path(f"/proc/{os.getppid()}")
+        if (parent / "exe").readlink().name in SHELLS:
+            return int((parent / "status").read_bytes().partition(b"\nSigIgn:")[2].split()[0], 16)
+    return 0
+
+
 def _restore_signals() -> None:
-    """Python ignores these two, and the command would inherit that. systemd ignores SIGPIPE for its services too."""
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    if os.environ.get("SYSTEMD_EXEC_PID") != str(os.getpid()):
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    """Python ignores these two, and the command would inherit that."""
+    ignored = _ignored_by_caller()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        if not ignored >> number - 1 & 1:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _become(command: tuple[str, ...], environment: dict[str, str]) -> None:
@@ -93,16 +111,29 @@ def _become(command: tuple[str, ...], environment: dict[str, str]) -> None:
     help="Make every deeper QP elastic, to rehearse a shortage.",
 )
 @click.option(
+    "--ride-out",
+    type=click.IntRange(1, MAX_RIDE_OUT_SECONDS),
+    metavar="SECONDS",
+    help="Lengthen each RC QP's timeout, so that it outlasts this long with its packets lost.",
+)
+@click.option(
     "--print-env", is_flag=True, help="Print the variables that do it, for a launcher to set, and run nothing."
 )
 @click.argument("command", nargs=-1)
-def run(quiet: bool, inline: int | None, max_depth: int | None, print_env: bool, command: tuple[str, ...]) -> None:
+def run(
+    quiet: bool,
+    inline: int | None,
+    max_depth: int | None,
+    ride_out: int | None,
+    print_env: bool,
+    command: tuple[str, ...],
+) -> None:
     """Run an unmodified verbs program, with queues that fit, its memlock limit raised, and failures explained."""
     if print_env == bool(command):
         raise click.UsageError("give either a command or --print-env")
     if why := why_no_library():
         raise _failure(why, OWN_FAILURE)
-    variables = preload_variables(quiet, inline, max_depth)
+    variables = preload_variables(quiet, inline, max_depth, ride_out)
     if print_env:
         click.echo("\n".join(f"{name}={value}" for name, value in variables.items()))
         return

@@ -16,6 +16,7 @@ CATALOGUE = {cause.name: cause for family in (resources, grants) for cause in fa
 
 # What the program will have printed.
 _ERRNO_WORDS = {errno.ENOMEM: " (Cannot allocate memory)", errno.EAGAIN: " (Resource temporarily unavailable)"}
+_REASONS = {reason.value: reason for reason in Reason} | {UNKNOWN: Reason.NO_MEMORY}
 _CALL_OF_STAGE = {"open": "ibv_open_device", "register": "ibv_reg_mr"}
 # These come before any queue exists, so smaller queues cannot help them.
 _CALLS_BEFORE_QUEUES = ("ibv_open_device", "ibv_alloc_pd")
@@ -57,11 +58,11 @@ def refusal_of(
         pinned_bytes=pinned_bytes,
         pinning=pinning if call == "ibv_reg_mr" else None,
     )
-    if not (found := classify(Failure(trace.model_copy(update={"errno": error_number})))):
+    if not (found := classify(Failure(trace.model_copy(update={"errno": error_number}), is_reported=True))):
         return Refusal(Reason.DEVICE_ERROR, failed)
     if found.cause.name == UNKNOWN and call in _CALLS_BEFORE_QUEUES:
         return Refusal(Reason.DEVICE_ERROR, f"{failed}, which smaller queues cannot cure")
-    reason = Reason.NO_MEMORY if found.cause.name == UNKNOWN else Reason(found.cause.name)
+    reason = _REASONS.get(found.cause.name, Reason.DEVICE_ERROR)
     words = found.evidence.words.removesuffix(".")
     return Refusal(reason, f"{failed}: {words[0].lower()}{words[1:]}")
 

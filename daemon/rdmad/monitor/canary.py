@@ -13,7 +13,7 @@ from rdmad.host import process, uverbs_file
 from rdmad.protocol.events import Event
 from rdmad.protocol.traces import Trace, Tracing
 
-RECORD_SECONDS = 10
+TRIES, RECORD_SECONDS = 5, 2
 RETRY_SECONDS = 60
 
 _UNTESTED = "whether records arrive has not been tested, since rdmad can open no device"
@@ -76,9 +76,13 @@ class Canary:
         names = [device.name for device in self._devices.by_id.values() if device.kernel_index is not None]
         size_bytes = 1 + secrets.randbits(48)
         self._awaited = {size_bytes: (record := asyncio.get_running_loop().create_future())}
-        if not (device := await asyncio.to_thread(uverbs_file.fail_to_register, names, size_bytes)):
-            return [_UNTESTED] * bool(names)
-        if not (await asyncio.wait([record], timeout=RECORD_SECONDS))[0]:
+        # The daemon's probes of its devices fail in the same way, and may have used up its records for that second.
+        for _ in range(TRIES):
+            if not (device := await asyncio.to_thread(uverbs_file.fail_to_register, names, size_bytes)):
+                return [_UNTESTED] * bool(names)
+            if (await asyncio.wait([record], timeout=RECORD_SECONDS))[0]:
+                break
+        else:
             return [_NOTHING]
         wrong = _wrong_parts(record.result(), device, await asyncio.to_thread(process.read_facts, os.getpid()))
         return [f"the {part} of a failed call, which was wrong in the record of a test call" for part in wrong]

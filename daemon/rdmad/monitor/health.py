@@ -27,6 +27,7 @@ from rdmad.monitor.status import DaemonStatus
 from rdmad.policy.rights import ALL_RIGHTS, Rights, Standing
 from rdmad.protocol.errors import NotFound
 from rdmad.protocol.events import Event
+from rdmad.protocol.identity import is_within
 from rdmad.protocol.text import printable
 
 FRESH_SECONDS = 5  # What is older is read again for somebody who asks.
@@ -66,7 +67,7 @@ class Health:
         self._has_news = asyncio.Event()
         self._asked_at = float("-inf")
         self._examining: WeakValueDictionary[int | None, asyncio.Lock] = WeakValueDictionary()  # By user.
-        self._first_found: dict[tuple[str, str], float] = {}
+        self._first_found: dict[bool, dict[tuple[str, str], float]] = {False: {}, True: {}}  # By `with_jobs`.
         self._failures: set[tuple[str, str]] = set()
 
     def snapshot(self, rights: Rights = ALL_RIGHTS, *, with_jobs: bool = False) -> Snapshot:
@@ -93,28 +94,37 @@ class Health:
             stuck_devices=stuck + ["host"] * scan_hangs,
             hardware=self._root.hardware if self._root.is_connected else None,
         )
-        if with_jobs and rights.standing > Standing.STRANGER:  # Any local user can read the cgroups' limits.
+        if with_jobs and rights.standing > Standing.STRANGER:
             census, incidents = self._monitor.census, (kept.item for kept in self._monitor.incidents.of_job(None))
             entries = [*census.entries(), *census.departed.values()]
-            node.host = host
             node.holders = [holder_views.holder(each) for each in entries if rights.may_see(each.uid)]
             node.incidents = [each for each in incidents if is_recent(each.time, now) and rights.may_see(each.uid)]
+            own = {each.cgroup or "" for each in node.holders} | {each.cgroup or "" for each in node.incidents}
+            over_own = [
+                limit
+                for limit in host.cgroup_limits
+                if rights.sees_all or any(is_within(each, limit.cgroup) for each in own)
+            ]
+            node.host = host._replace(cgroup_limits=over_own)
         return node
 
-    def _dated(self, outcome: Outcome, node: Snapshot) -> Outcome:
-        return outcome._replace(
-            findings=[
-                each._replace(since=each.since or self._first_found.get((each.id, each.subject), node.now))
-                for each in outcome.findings
-            ]
-        )
+    def _dated(self, outcome: Outcome, now: float, rights: Rights, *, with_jobs: bool) -> Outcome:
+        """Only a look at everything of a kind shows which findings of that kind have ended."""
+        known = self._first_found[False] | self._first_found[True]
+        dated = [
+            each._replace(since=each.since or known.get((each.id, each.subject), now)) for each in outcome.findings
+        ]
+        if rights.sees_all:
+            found = {
+                (each.id, each.subject): each.since or now for each in dated if not with_jobs or each.scope == "job"
+            }
+            self._first_found[with_jobs] = found
+        return outcome._replace(findings=dated)
 
     def findings(self, rights: Rights = ALL_RIGHTS) -> Outcome:
         """Those that need no look at the jobs, before the config's `ignore` and `severity`."""
-        outcome = self._dated(runner.run(node := self.snapshot(rights)), node)
-        if rights.sees_all:
-            self._first_found = {(each.id, each.subject): each.since or node.now for each in outcome.findings}
-        return outcome
+        node = self.snapshot(rights)
+        return self._dated(runner.run(node), node.now, rights, with_jobs=False)
 
     async def examine(self, rights: Rights, expected: Doctor | None = None, *, with_jobs: bool) -> Outcome:
         """With the jobs, or by a caller's own expectations. Either can take long, so the checks run on a thread."""
@@ -128,7 +138,9 @@ class Health:
             node, expected=expected or node.expected, past=node.past.model_copy(deep=True), counters=dict(node.counters)
         )
         async with self._examining.setdefault(rights.uid, asyncio.Lock()):
-            return self._dated(await asyncio.to_thread(runner.run, node), node)
+            outcome = await asyncio.to_thread(runner.run, node)
+        # What a caller's own expectations give must not be remembered as the node's.
+        return self._dated(outcome, node.now, rights if with_jobs else Rights(Standing.STRANGER), with_jobs=with_jobs)
 
     async def _read_host(self) -> None:
         await self._host.refresh(OF_THE_NODE, self.snapshot(), READ_SECONDS)

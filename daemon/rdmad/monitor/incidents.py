@@ -8,6 +8,7 @@ from typing import Any
 from rdmad.broker.events import Events
 from rdmad.broker.processes import holder_name
 from rdmad.broker.records import Holder
+from rdmad.diagnosis.causes.resources import UNKNOWN
 from rdmad.diagnosis.classifier import Diagnosis, call_of, detail_of
 from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
 from rdmad.protocol.base import errno_name
@@ -95,7 +96,7 @@ class Incidents:
                 for key in ("count", "pid", "command", "user", "uid", "cgroup", "device", "call")
             },
         )
-        kept = self._latest.get(_key(incident))
+        kept = self._latest.get(_key(incident)) or self._from_other_source(incident, is_own=is_own)
         if kept and abs(incident.time - kept.item.time) < REPEAT_SECONDS:
             more = self._repeat(kept, incident, is_own=is_own)
         else:
@@ -107,6 +108,25 @@ class Incidents:
             more = incident.count
         self.totals[incident.kind, incident.call or "", incident.cause] += more
         return more
+
+    def _from_other_source(self, incident: Incident, *, is_own: bool) -> Kept[Incident] | None:
+        """One source may have the evidence that the other lacks. The incident then gets the cause that is known."""
+        for kept in self._by_pid.get(incident.pid, {}).values() if incident.pid else ():
+            first = kept.item
+            is_same_call = _key(first)[:-1] == _key(incident)[:-1] and abs(first.time - incident.time) < REPORT_SECONDS
+            if (
+                is_same_call
+                and UNKNOWN in (first.cause, incident.cause)
+                and (is_own or kept.serial in self._counts_by_source)
+            ):
+                if first.cause == UNKNOWN:
+                    self._latest.pop(_key(first), None)
+                    kept.item = incident.model_copy(
+                        update={key: getattr(first, key) for key in ("first_time", "count", "handled")}
+                    )
+                    self._latest[_key(incident)] = kept
+                return kept
+        return None
 
     def _repeat(self, kept: Kept[Incident], incident: Incident, *, is_own: bool) -> int:
         """The first one's figures stay, since it is the one that the program tripped over."""
@@ -120,7 +140,9 @@ class Incidents:
             "count": max(counts),
             "handled": first.handled and incident.handled,
         }
-        kept.item = first.model_copy(update=later | ({"fix": incident.fix} if is_own else {}))
+        kept.item = first.model_copy(
+            update=later | ({"fix": incident.fix} if is_own and incident.cause == first.cause else {})
+        )
         self._history.save(kept)
         self._table.put(incident.uid, kept.serial, kept)
         return kept.item.count - first.count

@@ -31,8 +31,8 @@ def arrival(holder: Holder) -> Trace:
 
 
 def _ring_bytes(failure: RunFailure, device: Device | None) -> int:
-    """The least that a queue pins, on a driver that is known to keep it in the program's memory."""
-    if not device or not device.profile.is_known or not device.profile.queues_are_locked:
+    """The least that a queue takes, on a driver that is known."""
+    if not device or not device.profile.is_known:
         return 0
     if failure.call == "ibv_create_qp":
         return sum(ring.size_bytes for ring in device.profile.rings(Caps(**dict(failure.asked))))
@@ -51,7 +51,9 @@ def _full_cgroup(cgroup: str, failure: RunFailure) -> FullCgroup | None:
 
 async def trace_of(failure: RunFailure, holder: Holder, device: Device | None) -> Trace:
     asked, facts = failure.asked, holder.facts
-    size_bytes = failure.size_bytes or _ring_bytes(failure, device)
+    ring_bytes = min(_ring_bytes(failure, device), (1 << 64) - 1)
+    is_pinned = bool(device and device.profile.queues_are_locked and not failure.mapping_bytes)
+    size_bytes = failure.size_bytes or ring_bytes * is_pinned
     # The library has raised the soft limit to the hard one.
     pinning = Pinning(
         size_bytes=min(size_bytes, (1 << 64) - 1),
@@ -72,6 +74,8 @@ async def trace_of(failure: RunFailure, holder: Holder, device: Device | None) -
             "count": max(failure.count, 1),
             "queues": queues if asked.send_wr or asked.recv_wr else None,
             "pinning": pinning if size_bytes else None,
+            "own_limits": failure.limits,
+            "mapping_bytes": failure.mapping_bytes or ring_bytes,
             "full_cgroup": await asyncio.to_thread(_full_cgroup, cgroup, failure) if cgroup else None,
         }
     )

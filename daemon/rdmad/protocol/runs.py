@@ -1,12 +1,13 @@
-"""What the preload library of `rdmactl run` and the daemon tell each other. native/ writes and reads it by hand."""
+"""What the preload library of `rdmactl run` and the daemon tell each other. Its C writes and reads this by hand."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from rdmad.protocol.base import Flag, Id, Input, Output
+from rdmad.protocol.traces import OwnLimits
 
-VERSION = 1
+VERSION = 2
 
 Word = Annotated[int, Field(strict=True, ge=0, lt=1 << 32)]
 Number = Annotated[int, Field(strict=True, ge=0, lt=1 << 64)]
@@ -26,27 +27,41 @@ class AskedCaps(Input):
     inline: Word
 
 
-class PlanRequest(Input):
+class AskedQp(Input):
     device: Id
     asked: AskedCaps
-    elastic: Flag = Field(description="The QP can be made elastic.")
-    max_depth: Word = Field(0, description="0: no limit.")
-    max_inline: Word = Field(0, description="Copy up to this much inline data, where the device refuses it.")
 
 
-class PlannedRung(Output):
-    send_wr: int
-    recv_wr: int
-    inline: int
-    price_bytes: int = Field(description="What quotas count for it.")
+class QpLimits(Output):
+    """What the library chooses a QP's rungs by. It has defaults of its own for all of it."""
 
-
-class RunLadder(Output):
-    rungs: list[PlannedRung] = Field(description="To be tried in this order.")
+    may_cut: bool
+    min_send_wr: int
+    min_recv_wr: int
     lasting: bool = Field(description="It holds for every later QP of this size.")
+    probed: bool = Field(False, description="The device's limits and traits, which follow, are known.")
+    max_send_wr: int = 0
+    max_recv_wr: int = 0
+    max_sge: int = 0
+    max_inline: int = 0
+    ignores_inline: bool = False
     software: bool = Field(False, description="Its driver frees slots unpolled, and keeps a dead QP's completions.")
     can_resize_cq: bool = Field(False, description="Trying to is safe.")
     flush_gives_event: bool = Field(False, description="A send on a QP that has failed wakes whoever waits on its CQ.")
+
+
+class RunRung(Input):
+    send_wr: Word
+    recv_wr: Word
+    inline: Word
+
+
+class PriceRequest(AskedQp):
+    rungs: list[RunRung] = Field(max_length=64)
+
+
+class Prices(Output):
+    prices: list[int] = Field(description="The bytes that quotas count for each rung.")
 
 
 class MadeQp(Input):
@@ -92,7 +107,16 @@ class RunLease(Output):
 
 
 class RunFailure(Input):
-    call: Literal["ibv_open_device", "ibv_alloc_pd", "ibv_create_cq", "ibv_create_qp", "ibv_create_srq", "ibv_reg_mr"]
+    call: Literal[
+        "ibv_open_device",
+        "ibv_alloc_pd",
+        "ibv_create_comp_channel",
+        "ibv_create_cq",
+        "ibv_create_qp",
+        "ibv_create_srq",
+        "ibv_reg_mr",
+        "ibv_poll_cq",
+    ]
     device: Id
     errno: ErrorNumber
     count: Word
@@ -101,6 +125,9 @@ class RunFailure(Input):
     address: Number
     met_quota: Flag = Field(description="It failed because the last lease was refused.")
     elastic: Flag = Field(description="The QP could have been made elastic.")
+    handled: Flag = Field(False, description="The program has been given something smaller.")
+    mapping_bytes: Number = Field(0, description="If it was a mapping of the library's own that failed.")
+    limits: OwnLimits | None = None
 
 
 class RunLine(Output):

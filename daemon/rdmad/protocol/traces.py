@@ -52,6 +52,16 @@ class FirmwareError(Input):
     syndrome: Number | None = None
 
 
+class OwnLimits(Input):
+    """A process's limits, as it has read them itself. 0 where there is none, or it could not tell."""
+
+    max_files: Number = 0
+    address_space_bytes: Number = 0
+    mapped_bytes: Number = 0
+    max_mappings: Number = 0
+    mappings: Number = 0
+
+
 class Trace(Input):
     """A device that a process has opened, or a call of its that failed, as the kernel saw it at that moment."""
 
@@ -72,6 +82,8 @@ class Trace(Input):
     pinning: Pinning | None = None
     full_cgroup: FullCgroup | None = None
     firmware: FirmwareError | None = None
+    own_limits: OwnLimits | None = None
+    mapping_bytes: Number = Field(0, description="The least address space that the call needed.")
 
 
 class DriverError(Input):

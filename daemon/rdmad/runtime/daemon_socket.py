@@ -60,7 +60,9 @@ def _problem(name: str, parameters: dict[str, Any]) -> Error:
     if name == "org.varlink.service.InvalidParameter":
         return Invalid(details.detail, field=parameters.get("parameter"))
     if name == "org.varlink.service.MethodNotFound":
-        return NoDaemon(f"the daemon is of an older release, which has no {parameters.get('method')}; upgrade it")
+        return NoDaemon(
+            f"the daemon is of an older release, which has no {parameters.get('method')}; upgrade it", errno.ENOSYS
+        )
     kind = PROBLEMS.get(name.removeprefix(f"{INTERFACE}."), Problem)
     return kind(details.detail or name, field=details.field, reason=details.reason, attempts=details.attempts)
 

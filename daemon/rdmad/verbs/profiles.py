@@ -129,6 +129,11 @@ class Profile:
         """Whether its sizes are the driver's own, and no guess."""
         return self.rings is not _unknown
 
+    @property
+    def frees_slots_unpolled(self) -> bool:
+        """Where the kernel works the queues. It also keeps a dead QP's completions."""
+        return self.is_software or not self.queues_are_locked
+
     def queue_bytes(self, caps: Caps, real: Caps | None = None) -> int:
         """What the QP and its CQ take. `real` is what the driver wrote back, if that is known."""
         send, receive = self.rings(caps)
@@ -242,6 +247,12 @@ _BY_DRIVER = PROFILES | {
     "hfi1": PROFILES["rdmavt"],
     "qib": PROFILES["rdmavt"],
     "siw": replace(UNKNOWN_DRIVER, is_software=True),
+}
+
+_PROVIDER_NAMES = {"hfi1": "hfi1verbs", "qib": "ipathverbs", "pvrdma": "vmw_pvrdma"}
+# By the start of the name of its file in rdma-core.
+PROFILE_BY_PROVIDER = {
+    f"lib{_PROVIDER_NAMES.get(driver, driver)}": profile for driver, profile in _BY_DRIVER.items() if driver != "rdmavt"
 }
 
 

@@ -12,7 +12,17 @@ from rdmad.monitor import own_reports
 from rdmad.policy import leases
 from rdmad.policy.rights import Standing
 from rdmad.protocol.errors import Conflict
-from rdmad.protocol.runs import PlanRequest, RunChanges, RunFailure, RunLadder, RunLease, RunLine, RunStart
+from rdmad.protocol.runs import (
+    AskedQp,
+    PriceRequest,
+    Prices,
+    QpLimits,
+    RunChanges,
+    RunFailure,
+    RunLease,
+    RunLine,
+    RunStart,
+)
 
 # What other programs have freed, or have leased and not used, comes back within two of their batches.
 WAIT_FOR_OTHERS_SECONDS = 0.6
@@ -34,10 +44,16 @@ async def run_join(service: Service, caller: Caller, start: RunStart) -> RunLeas
     return service.broker.runs.lease(caller.run)
 
 
-@operation("RunPlan", needs=Standing.USER)
-async def run_plan(service: Service, caller: Caller, request: PlanRequest) -> RunLadder:
-    """For `rdmactl run`: gives the rungs for a QP of this size."""
-    return service.broker.runs.plan(request)
+@operation("RunLimits", needs=Standing.USER)
+async def run_limits(service: Service, caller: Caller, qp: AskedQp) -> QpLimits:
+    """For `rdmactl run`: gives the limits and floors for a QP of this size."""
+    return service.broker.runs.limits(qp)
+
+
+@operation("RunPrices", needs=Standing.USER)
+async def run_prices(service: Service, caller: Caller, qp: PriceRequest) -> Prices:
+    """For `rdmactl run`: gives what quotas count for each of a QP's rungs."""
+    return Prices(prices=service.broker.runs.prices(qp))
 
 
 @operation("RunReport", needs=Standing.USER)
@@ -63,6 +79,9 @@ async def run_report(service: Service, caller: Caller, changes: RunChanges) -> R
 async def run_failed(service: Service, caller: Caller, failure: RunFailure) -> RunLine:
     """For `rdmactl run`: records a call of the caller's that has failed, and gives its cause and its fix."""
     holder = await caller.process(service, fresh=True)
+    if failure.handled:
+        service.monitor.incidents.note_report(holder, failure.call.removeprefix("ibv_"), failure.errno)
+        return RunLine(line="")
     over_quota = _live_run(caller).last_refusal if failure.met_quota else None
     trace = await own_reports.trace_of(failure, holder, service.broker.devices.named(failure.device))
     return RunLine(line=service.monitor.add_own(trace, over_quota, could_be_elastic=failure.elastic))

@@ -26,6 +26,7 @@ class Failure(NamedTuple):
     trace: Trace
     job: JobName | None = None
     device: DeviceLimits = DeviceLimits()
+    is_reported: bool = False  # A holder says that it needed the call, so it was no mere try.
 
 
 class Evidence(NamedTuple):

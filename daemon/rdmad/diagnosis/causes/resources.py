@@ -6,12 +6,15 @@ from rdmad.diagnosis import advice
 from rdmad.diagnosis.causes.cause import Cause, Evidence, Failure, declare
 from rdmad.protocol.reasons import Reason
 from rdmad.protocol.text import size_text
-from rdmad.protocol.traces import Queues, Trace
+from rdmad.protocol.traces import OwnLimits, Queues
 
 UNKNOWN = "unknown"
 OR_RUN = " Or start it with `rdmactl run`."
 # A QP this shallow is made only to find the inline limit, as libfabric does.
 PROBING_DEPTH = 1
+# A QP maps two rings, and a third mapping may come from malloc. Those that it had made are gone again when it fails.
+MAPPINGS_OF_ONE_CALL = 4
+HEAP_STEP_BYTES = 128 << 10  # What malloc asks for at the least.
 
 _MAKING = ("create_", "alloc_", "reg_", "rereg_", "resize_", "open_", "obj_create", "umem_reg")
 # Drivers differ on which of these they give for a size that the device does not take.
@@ -22,9 +25,11 @@ _FIRMWARE_WANTS = {0x8: "a limit is exceeded", 0xF: "it has no resources left"}
 CAUSES: list[Cause] = []
 
 
-def _makes_something(trace: Trace) -> bool:
+def _is_needed(failure: Failure) -> bool:
     """Other calls give the same errnos in passing, as when a library asks how large an answer is."""
-    return trace.call.removeprefix("ibv_").removeprefix("mlx5dv_devx_").startswith(_MAKING)
+    call = failure.trace.call.removeprefix("ibv_").removeprefix("mlx5dv_devx_")
+    # A device has little memory of its own, and libraries do without.
+    return failure.is_reported or (call.startswith(_MAKING) and call != "alloc_dm")
 
 
 @declare(
@@ -38,7 +43,7 @@ def _cgroup_limit(failure: Failure) -> Evidence | None:
     if full := trace.full_cgroup:
         words = f"The cgroup {full.cgroup} has the limit {full.resource}={full.limit}, with {full.used} in use."
         return Evidence(words, advice.cgroup_fix(full.cgroup, full.resource), full.resource, full.limit, full.used)
-    if trace.errno == errno.EAGAIN and _makes_something(trace):
+    if trace.errno == errno.EAGAIN and _is_needed(failure):
         return Evidence("Either an rdma cgroup was at its limit, or the device was out of keys.", certain=False)
     return None
 
@@ -77,9 +82,13 @@ def _memlock(failure: Failure) -> Evidence | None:
 )
 def _device_limit(failure: Failure) -> Evidence | None:
     trace, device, asked = failure.trace, failure.device, failure.trace.queues or Queues()
-    if (firmware := trace.firmware) and firmware.status in _FIRMWARE_WANTS and _makes_something(trace):
+    if (firmware := trace.firmware) and firmware.status in _FIRMWARE_WANTS and _is_needed(failure):
         fix = "Have the program make fewer or smaller objects. The adapter's maker can look up the syndrome."
         return Evidence(f"The firmware said that {_FIRMWARE_WANTS[firmware.status]}.", fix)
+    if trace.call == "ibv_poll_cq" and trace.errno == errno.EOVERFLOW:
+        words = "The CQ had been given fewer, since that many did not fit, and it has overflowed."
+        fix = "Have the program spread its QPs over more CQs, or keep fewer requests outstanding."
+        return Evidence(words, fix, "max_cqe", device.max_cqe or None)
     depth = max(asked.send_wr, asked.recv_wr)
     limits = {
         "ibv_create_cq": [("max_cqe", depth, device.max_cqe)],
@@ -90,7 +99,7 @@ def _device_limit(failure: Failure) -> Evidence | None:
     for name, wanted, most in limits.get(trace.call, []) if trace.errno in _ERRNOS_OF_SIZE else ():
         if wanted > most > 0:
             fix = f"Have the program ask for at most {most}. `ibv_devinfo -v` lists the device's limits."
-            fix += OR_RUN * (name == "max_qp_wr")
+            fix += OR_RUN * (name == "max_qp_wr" or trace.call == "ibv_create_cq")
             return Evidence(f"It asked for {wanted}, and the device's {name} is {most}.", fix, name, most)
     return None
 
@@ -136,7 +145,64 @@ def _qp_count(failure: Failure) -> Evidence | None:
 def _fd_limit(failure: Failure) -> Evidence | None:
     if failure.trace.errno not in (errno.EMFILE, errno.ENFILE):
         return None
-    return Evidence(f"{'It' if failure.trace.errno == errno.EMFILE else 'The host'} was out of file descriptors.")
+    if failure.trace.errno == errno.ENFILE:
+        return Evidence("The host was out of file descriptors.", "Raise the sysctl fs.file-max, or look for a leak.")
+    if most := (failure.trace.own_limits or OwnLimits()).max_files:
+        return Evidence(
+            f"It had all {most} of the file descriptors that `ulimit -n` allows.", None, "nofile", most, most
+        )
+    return Evidence("It was out of file descriptors.")
+
+
+@declare(
+    CAUSES,
+    "map_count",
+    "The program has as many memory mappings as the kernel allows one process.",
+    "Raise the sysctl vm.max_map_count, or have the program make fewer queues.",
+)
+def _map_count(failure: Failure) -> Evidence | None:
+    own = failure.trace.own_limits
+    if not own or failure.trace.errno != errno.ENOMEM or not 0 < own.max_mappings < own.mappings + MAPPINGS_OF_ONE_CALL:
+        return None
+    words = f"It had {own.mappings} memory mappings, and vm.max_map_count is {own.max_mappings}."
+    return Evidence(words, None, "max_map_count", own.max_mappings, own.mappings)
+
+
+@declare(
+    CAUSES,
+    "address_space",
+    "The program reached its limit on address space.",
+    "Raise `ulimit -v`, or LimitAS on its unit. Under Slurm, VSizeFactor in slurm.conf sets it.",
+)
+def _address_space(failure: Failure) -> Evidence | None:
+    own, needed_bytes = failure.trace.own_limits, max(failure.trace.mapping_bytes, HEAP_STEP_BYTES)
+    if (
+        not own
+        or failure.trace.errno != errno.ENOMEM
+        or not 0 < own.address_space_bytes < own.mapped_bytes + needed_bytes
+    ):
+        return None
+    words = (
+        f"It needed {size_text(needed_bytes)} of address space, but `ulimit -v` was "
+        f"{size_text(own.address_space_bytes)}, with {size_text(own.mapped_bytes)} in use."
+    )
+    return Evidence(words, None, "address_space", own.address_space_bytes, own.mapped_bytes)
+
+
+@declare(
+    CAUSES,
+    "device_denied",
+    "The program may not open the device's file in /dev/infiniband.",
+    "Give the job the device: `--device /dev/infiniband` for a container, the device plugin's resource for a pod, "
+    "DeviceAllow=char-infiniband_verbs for a unit, or its GRES under Slurm.",
+)
+def _device_denied(failure: Failure) -> Evidence | None:
+    if failure.trace.call != "ibv_open_device" or failure.trace.errno not in (errno.EPERM, errno.EACCES):
+        return None
+    if failure.trace.errno == errno.EPERM:
+        return Evidence("Its cgroup denies it the device's file in /dev/infiniband.")
+    fix = "Install rdma-core's udev rules, which give that file mode 666."
+    return Evidence("The mode of the device's file in /dev/infiniband keeps this user out.", fix)
 
 
 @declare(
@@ -147,7 +213,7 @@ def _fd_limit(failure: Failure) -> Evidence | None:
 )
 def _unknown(failure: Failure) -> Evidence | None:
     trace = failure.trace
-    if trace.errno not in (errno.ENOMEM, errno.ENOSPC) or not _makes_something(trace):
+    if trace.errno not in (errno.ENOMEM, errno.ENOSPC) or not _is_needed(failure):
         return None
     if trace.pid is None:
         return Evidence("They came too fast to be looked at one by one.", "See this user's other refusals.")

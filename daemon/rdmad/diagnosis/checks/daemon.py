@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from rdmad.diagnosis.check import Check
-from rdmad.diagnosis.findings import Finding, is_recent
+from rdmad.diagnosis.findings import Finding, adjusted, is_recent
 from rdmad.diagnosis.snapshot import Snapshot
 from rdmad.protocol.text import age_text
-from rdmad.protocol.usage import Fallback, QuotaUse, Status
+from rdmad.protocol.usage import Fallback, Status
 
 
-def blind_spots(status: Status, quotas: list[QuotaUse]) -> Iterator[Finding]:
+def blind_spots(status: Status) -> Iterator[Finding]:
     if not status.sees_all_processes and not status.simulated:
         text = "rdmad is in a PID namespace of its own, so it lists no holder outside that, and gives those no grant."
         fix = "Run it in the host's: hostPID: true in Kubernetes, or --pid=host for Docker."
@@ -17,16 +17,19 @@ def blind_spots(status: Status, quotas: list[QuotaUse]) -> Iterator[Finding]:
     if status.history_error:
         fix = "Make room on that disk, or name another folder with --history-dir."
         yield Finding("history_failing", "warning", "rdmad", f"Jobs and incidents: {status.history_error}.", fix)
-    yield from _quotas(quotas, sees_all=status.shown == "all")
 
 
-def _quotas(quotas: list[QuotaUse], *, sees_all: bool) -> Iterator[Finding]:
+def _quotas(node: Snapshot, *, sees_all: bool) -> Iterator[Finding]:
     """A quota may name a user. The node's findings are kept with no details, so that all get the same verdict."""
-    hidden = "host", "Only root and the group of the daemon's socket are shown the details."
-    for quota in quotas:
-        for warning in quota.warnings:
-            subject, text = (quota.subject, warning) if sees_all else hidden
-            yield Finding("quota_doubtful", "warning", subject, text, "Check this [[quota]] in rdmad's config.")
+    hidden = "Only root and the group of the daemon's socket are shown the details."
+    for quota in node.quotas:
+        fix = "Check this [[quota]] in rdmad's config."
+        found = [Finding("quota_doubtful", "warning", quota.subject, warning, fix) for warning in quota.warnings]
+        yield from (
+            found
+            if sees_all
+            else (each._replace(subject="host", evidence=hidden) for each in adjusted(found, node.expected))
+        )
         if quota.error and sees_all:
             text = f"rdmad cannot write rdma.max: {quota.error}"
             fix = "rdmad-root writes it: see systemctl status rdmad-root."
@@ -60,7 +63,8 @@ def _rule(node: Snapshot) -> Iterator[Finding]:
         text = "Requests kept failing, and so did the daemon's own small QP. It gets no grants until that works."
         yield Finding("device_resting", "warning", name, text, "Read dmesg for errors of the driver or the firmware.")
     if node.status:
-        yield from blind_spots(node.status, node.quotas)
+        yield from blind_spots(node.status)
+        yield from _quotas(node, sees_all=node.status.shown == "all")
         yield from _fallbacks(node.status, node.now)
 
 

@@ -83,7 +83,7 @@ def rising(subject: str, counted: Counted, *, any_rise_counts: bool = False) -> 
         )
 
 
-def _rule(node: Snapshot) -> Iterator[Finding]:
+def stuck(node: Snapshot) -> Iterator[Finding]:
     for name in node.stuck_devices:
         yield Finding(
             "device_stuck",
@@ -92,6 +92,10 @@ def _rule(node: Snapshot) -> Iterator[Finding]:
             "Its files in sysfs could not be read in time.",
             "Read dmesg for firmware errors.",
         )
+
+
+def _rule(node: Snapshot) -> Iterator[Finding]:
+    yield from stuck(node)
     for subject, counted in node.counters.items():
         yield from rising(subject, counted)
         if full := [name for name, ceiling in _CEILINGS.items() if counted.values.get(name) == ceiling]:

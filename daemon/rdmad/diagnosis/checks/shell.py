@@ -21,9 +21,12 @@ def _rule(node: Snapshot) -> Iterator[Finding]:
             software.closed_to("you", file, "failure", "job") for file in verbs.files.values() if not file.can_open
         )
         yield from software.missing_providers(verbs, node.devices, "job")
+    yield from errors.stuck(node)
     # Somebody who watches for a second wants to hear of every error in it.
     for subject, counted in shell.counters.items():
         yield from errors.rising(subject, counted, any_rise_counts=True)
 
 
-CHECK = Check("this shell", ("memlock_low", "device_permission", "provider_missing", "errors_rising"), _rule)
+CHECK = Check(
+    "this shell", ("memlock_low", "device_permission", "provider_missing", "errors_rising", "device_stuck"), _rule
+)
