@@ -44,7 +44,8 @@ def test_the_same_requests_give_the_same_completions(on_real_qps, build, depth, 
 
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize(
-    "case", ["past_the_depth", "windows", "late_receives 4", "sleeper", "refused_late", "inline_data 900"]
+    "case",
+    ["past_the_depth", "windows", "late_receives 4", "sleeper", "refused_late", "inline_data 900", "cached_poll"],
 )
 def test_a_case(build, case):
     command, env = command_and_environment(build, "--max-depth", 4, "--inline", 900)
@@ -96,6 +97,11 @@ def test_on_an_adapter_only_the_programs_polls_free_slots(like):
 def test_where_a_flush_gives_no_event_a_cq_with_a_channel_gets_no_backlog(like):
     said = succeed(UNMODIFIED, "closes_with_a_backlog", env=like("mana", "--max-depth", 4)).stderr
     assert "cannot be elastic" in said and "is elastic" not in said
+
+
+@pytest.mark.parametrize("case", ["child_closes", "crash_forks"])
+def test_a_fork_harms_no_elastic_qp(case):
+    assert "is elastic" in succeed(UNMODIFIED, case, env=under_run("--max-depth", 4, "--inline", 900)).stderr
 
 
 def test_a_thread_that_is_cancelled_leaves_no_lock_held():

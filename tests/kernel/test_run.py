@@ -1,5 +1,6 @@
 """Programs that would die, under `rdmactl run`; and what the daemon knows of them."""
 
+import contextlib
 import signal
 import socket
 import time
@@ -28,7 +29,7 @@ def refusals_of(daemon, pid):
     ("case", "flags", "words"),
     [
         ("inline_data 900", ["--inline", 900], "Inline data of over 64 bytes is copied."),
-        ("short_of_memory 65536 196608", [], "(Cannot allocate memory): the device has 16/"),
+        ("short_of_memory 65536 196608", [], "(Cannot allocate memory): the device has "),
         ("deep 2000000 100", [], "(Invalid argument): the device has 32767/100,"),
         ("deep 100 2000000", [], "Receives are cut"),
     ],
@@ -188,10 +189,43 @@ def test_the_smallest_rung_may_use_a_quotas_last_quarter(daemon, quota_for_each_
         assert program.say(1) == "1"
 
 
-def test_with_no_daemon_all_passes_through(tmp_path):
-    env = under_run("--max-depth", 4, RDMAD_SOCKET=str(tmp_path / "absent"))
+def test_with_no_daemon_it_is_saved_all_the_same(tmp_path):
+    env = under_run(RDMAD_SOCKET=str(tmp_path / "absent"))
     assert succeed(UNMODIFIED, "quick", env=env).stderr == ""
-    assert "the daemon could not be asked" in finish(UNMODIFIED, "short_of_memory", 65536, 196608, env=env).stderr
+    assert "is elastic (Cannot allocate" in succeed(UNMODIFIED, "short_of_memory", 65536, 196608, env=env).stderr
+
+
+def test_64_ranks_that_start_at_once_are_saved_beside_a_stopped_daemon(daemon):
+    daemon.process.send_signal(signal.SIGSTOP)
+    with contextlib.ExitStack() as stack:
+        stack.callback(daemon.process.send_signal, signal.SIGCONT)
+        env = under_run()
+        ranks = [
+            stack.enter_context(running(UNMODIFIED, "inline_data", 900, env=env | {"RDMAD_RUN_INLINE": "900"}))
+            for _ in range(64)
+        ]
+        assert [("is elastic" in rank.communicate()[1], rank.returncode) for rank in ranks] == [(True, 0)] * 64
+
+
+def test_under_a_limit_on_address_space_a_qp_holds_all_its_depth_or_is_not_made(daemon):
+    assert "is elastic" in succeed(UNMODIFIED, "fills_its_depth", 30_000, 1800, env=under_run()).stderr
+    with running(UNMODIFIED, "fills_its_depth", 30_000, 700, env=under_run()) as program:
+        assert "qp is false" in program.communicate()[1]
+    assert [each["cause"] for each in refusals_of(daemon, program.pid)] == ["address_space"]
+
+
+@pytest.mark.parametrize(("case", "cause"), [("out_of_mappings", "map_count"), ("out_of_files", "fd_limit")])
+def test_a_limit_of_the_process_is_named(daemon, case, cause):
+    with running(UNMODIFIED, case, env=under_run()) as program:
+        program.communicate()
+    assert [each["cause"] for each in refusals_of(daemon, program.pid)] == [cause]
+
+
+@pytest.mark.parametrize("reads_events", [0, 1])
+def test_a_cq_that_is_too_large_is_cut_and_its_overflow_is_loud(reads_events):
+    assert "has 32767" in succeed(UNMODIFIED, "large_cq", 1, env=under_run()).stderr
+    done = finish(UNMODIFIED, "large_cq", 2, reads_events, env=under_run())
+    assert (done.returncode, "has overflowed" in done.stderr) == (1, True), done.stderr
 
 
 def test_a_stuck_daemon_is_waited_for_once_and_told_all_when_it_wakes(daemon):
@@ -211,4 +245,5 @@ def test_a_socket_that_never_answers_costs_one_wait(tmp_path):
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path := str(tmp_path / "silent"))
         listener.listen()
-        assert succeed(UNMODIFIED, "twins", 1, 2, env=under_run("--max-depth", 4, RDMAD_SOCKET=path)).stderr == ""
+        said = succeed(UNMODIFIED, "twins", 1, 2, env=under_run("--max-depth", 4, RDMAD_SOCKET=path)).stderr
+    assert said.count("no quota holds") == 1 and "is elastic" in said

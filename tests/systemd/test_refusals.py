@@ -202,6 +202,13 @@ def test_failures_that_show_no_want_are_no_refusals(service):
     eventually(lambda: [each["call"] for each in refusals(service, "unit:each.service")] == calls)
 
 
+def test_under_run_a_device_that_the_cgroup_denies_is_named(service):
+    Path("/run/run.env").write_text(run(PREFIX / "bin/rdmactl", "run", "--print-env").stdout)
+    _, said = attempt(as_unit("denied", "ibv_rc_pingpong -g 1", "EnvironmentFile=/run/run.env", "DevicePolicy=closed"))
+    assert "Its cgroup denies it" in said and "DeviceAllow" in said
+    assert [each["cause"] for each in refusals(service, "unit:denied.service")] == ["device_denied"]
+
+
 def test_a_harmless_try_does_not_hide_the_failure_that_follows_it(service):
     assert attempt(as_unit("tries", "/run/verbs_user tries"))[0] == 1
     (refused,) = eventually(lambda: refusals(service, "unit:tries.service"))
@@ -439,6 +446,7 @@ def test_modules_can_be_reloaded_and_tracing_follows(service, modules):
     for name in ("uverbs0", "rdma_cm"):
         Path("/dev/infiniband", name).chmod(0o666)
     eventually(lambda: status()["tracing"] == "on" or time.sleep(1))
+    eventually(lambda: any(each["usable"] for each in service.get("/v1/devices")["items"]))
     assert attempt(as_unit(modules[0], "ibv_rc_pingpong -g 1 -r 40000"))[0] != 0
     (refused,) = eventually(lambda: refusals(service, f"unit:{modules[0]}.service"))
     assert (refused["call"], refused["limit"]) == ("ibv_create_cq", "max_cqe")

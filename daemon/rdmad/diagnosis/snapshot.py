@@ -41,6 +41,7 @@ class DeviceFile(NamedTuple):
     path: str
     mode: int | None  # None if it is absent.
     can_open: bool  # By whoever has looked.
+    has_provider: bool
 
 
 class Verbs(NamedTuple):
@@ -48,7 +49,7 @@ class Verbs(NamedTuple):
 
     has_uverbs: bool
     files: dict[str, DeviceFile]  # By device.
-    indexes_with_provider: set[int] | None  # None if there is no libibverbs.
+    has_libibverbs: bool
 
 
 class Host(NamedTuple):

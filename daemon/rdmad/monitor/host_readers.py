@@ -129,22 +129,22 @@ def indexes_with_provider() -> set[int] | None:
     return set()
 
 
-def _device_file(path: Path) -> DeviceFile:
+def _device_file(path: Path, has_provider: bool) -> DeviceFile:
     mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
-    return DeviceFile(str(path), mode, os.access(path, os.R_OK | os.W_OK))
+    return DeviceFile(str(path), mode, os.access(path, os.R_OK | os.W_OK), has_provider)
 
 
 def verbs(roots: Roots, node: Snapshot) -> Verbs | None:
-    names = {device.name for device in node.devices if device.index is not None}
-    if not (roots.sys and roots.dev and names):
+    indexes = {device.name: device.index for device in node.devices if device.index is not None}
+    if not (roots.sys and roots.dev and indexes):
         return None
-    classes = roots.sys / "class/infiniband_verbs"
+    classes, listed = roots.sys / "class/infiniband_verbs", indexes_with_provider()
     files = {
-        device: _device_file(roots.dev / "infiniband" / name)
+        device: _device_file(roots.dev / "infiniband" / name, indexes[device] in (listed or ()))
         for name in sysfs.names_in(classes)
-        if (device := sysfs.read(classes / name / "ibdev") or "") in names
+        if (device := sysfs.read(classes / name / "ibdev") or "") in indexes
     }
-    return Verbs(classes.is_dir(), files, indexes_with_provider())
+    return Verbs(classes.is_dir(), files, listed is not None)
 
 
 def free_blocks_by_order(roots: Roots, node: Snapshot) -> list[int]:

@@ -17,12 +17,12 @@ def closed_to(whom: str, file: DeviceFile, severity: Severity, scope: Scope) -> 
 
 
 def missing_providers(verbs: Verbs, devices: list[Device], scope: Scope) -> Iterator[Finding]:
-    if (listed := verbs.indexes_with_provider) is None:
+    if not verbs.has_libibverbs:
         text = "libibverbs.so.1 is not installed."
         yield Finding("provider_missing", "failure", "libibverbs", text, "Install rdma-core.", scope)
         return
     for device in devices:
-        if (file := verbs.files.get(device.name)) and file.mode is not None and device.index not in listed:
+        if (file := verbs.files.get(device.name)) and file.mode is not None and not file.has_provider:
             text = "The kernel has this device, but libibverbs does not list it."
             fix = "Install its provider: ibverbs-providers on Debian, libibverbs on RHEL."
             yield Finding("provider_missing", "failure", device.name, text, fix, scope)
