@@ -6,7 +6,7 @@ TRACER := daemon/rdmad/trace.bpf.o
 PRELOAD := $(wildcard native/preload/*/*.[ch])
 C_FILES := $(PRELOAD) $(wildcard tests/*/*.[ch] benchmarks/*/*.c examples/*.c)
 
-.PHONY: run install dist deb rpm image lock check test test-host test-kernel test-slow test-old-kernel test-tracing test-rdma-core test-deploy test-adapter soak churn flood bench lint native guest-programs host-programs instant-adapter
+.PHONY: run install dist deb rpm image lock check test test-host test-kernel test-slow test-old-kernel test-tracing test-rdma-core test-stacks test-deploy test-adapter soak churn flood bench lint native guest-programs host-programs instant-adapter
 
 run: $(INSTALLED)
 	@printf '%s\n' '' 'Starting rdmad with simulated devices. In another terminal, try:' '' \
@@ -70,6 +70,10 @@ test-tracing: $(INSTALLED)
 
 test-rdma-core: $(INSTALLED)
 	tools/test-kernel tests/rdma_core
+
+test-stacks: $(INSTALLED)
+	tools/fetch-stacks
+	tools/test-kernel tests/stacks
 
 test-deploy: $(INSTALLED)
 	tools/test-deploy

@@ -20,8 +20,8 @@ def pytest_addoption(parser):
 def pytest_ignore_collect(collection_path, config):
     if collection_path.parent.name != "tests":
         return None
-    if collection_path.name == "deploy":
-        return True  # tools/test-deploy builds what they need, and names them.
+    if collection_path.name in ("deploy", "stacks"):
+        return True  # Their own targets in the Makefile get what they need, and name them.
     if collection_path.name == "two_hosts":
         return not config.getoption("two_guests") or None
     if collection_path.name in ("systemd", "cgroup_v1", "rdma_core"):

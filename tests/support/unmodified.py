@@ -20,6 +20,11 @@ def under_run(*flags, **more):
     return os.environ | dict(line.split("=", 1) for line in lines) | more
 
 
+def preloaded(*flags):
+    """As arguments of `env`."""
+    return [f"{name}={value}" for name, value in under_run(*flags).items() - os.environ.items()]
+
+
 def finish(*command, env=None, **options):
     words = list(map(str, command))
     return subprocess.run(

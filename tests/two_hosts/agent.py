@@ -94,6 +94,7 @@ class Agent:
     def __init__(self):
         self._ends = {}
         self._processes = {}
+        self._programs = {}
 
     async def sh(self, command):
         done = await asyncio.to_thread(subprocess.run, command, shell=True, capture_output=True, text=True)
@@ -104,6 +105,16 @@ class Agent:
         Path("/tmp", label).write_text("")
         self._processes[label] = commands.Process(target=_run_command, args=(name, arguments, f"/tmp/{label}"))
         await asyncio.to_thread(self._processes[label].start)
+
+    async def spawn(self, label, command):
+        with Path("/tmp", label).open("w") as output:
+            self._programs[label] = await asyncio.create_subprocess_shell(command, stdout=output, stderr=output)
+
+    async def finish(self, label, is_killed=False):
+        program = self._programs.pop(label)
+        if is_killed and program.returncode is None:
+            program.kill()
+        return await program.wait(), await self.output(label)
 
     async def output(self, label):
         return Path("/tmp", label).read_text()

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from tests.support.daemon import eventually
+from tests.support.unmodified import preloaded
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -66,6 +67,27 @@ def changed(hosts, command, undo):
     finally:
         for host in hosts:
             host.ask("sh", undo)
+
+
+@pytest.mark.parametrize("flags", [[], ["--ride-out", 60]], ids=["alone", "riding out"])
+def test_a_program_outlives_15_s_with_every_packet_lost_only_if_it_rides_them_out(hosts, flags):
+    """It comes first, as a flap leaves rdma_cm dead. With the usual 7 retries, Soft-RoCE would try for ever."""
+    near, far = hosts
+    command = f"exec env {' '.join(preloaded(*flags)) * bool(flags)} ib_write_bw -R -F --retry_count=5 -n 500"
+
+    def sent():
+        return int(near.ask("sh", "cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts"))
+
+    far.ask("spawn", "server", command)
+    eventually(lambda: "LISTEN" in far.ask("sh", "rdma resource show cm_id"))
+    before = sent()
+    near.ask("spawn", "client", f"{command} 192.0.2.2")
+    eventually(lambda: sent() > before + 500)
+    near.ask("sh", "tc qdisc add dev net0 root netem loss 100% && sleep 15 && tc -s qdisc show dev net0 >/tmp/lost")
+    near.ask("sh", "tc qdisc del dev net0 root && ! grep 'dropped 0' /tmp/lost")
+    status, output = near.ask("finish", "client")
+    far.ask("finish", "server", True)
+    assert (status, "Failed status 12" in output) == ((0, False) if flags else (1, True)), output
 
 
 def test_loss_and_reordering(hosts):
