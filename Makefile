@@ -127,7 +127,7 @@ UNMODIFIED := $(addprefix tests/native/,unmodified.c harm.c twins.c cases.c case
 # Linked in. The sanitizers call dlvsym before they are ready for ours.
 NATIVE := $(filter-out %/lookup.c,$(PRELOAD))
 
-guest-programs: native $(addprefix build/guest/,grant verbs_user unmodified unmodified-address unmodified-thread like_nccl quirks.so)
+guest-programs: native $(addprefix build/guest/,grant verbs_user unmodified unmodified-address unmodified-thread like_nccl breaks quirks.so)
 
 build/guest:
 	mkdir -p $@
@@ -141,6 +141,8 @@ build/guest/unmodified-address: $(UNMODIFIED) $(NATIVE) | build/guest
 	$(TEST_CC) -fsanitize=address,undefined -fno-sanitize-recover=all -libverbs
 build/guest/unmodified-thread: $(UNMODIFIED) $(NATIVE) | build/guest
 	$(TEST_CC) -fsanitize=thread -libverbs
+build/guest/breaks: $(addprefix tests/native/,breaks.c pair.c pair.h) | build/guest
+	$(TEST_CC) -libverbs
 build/guest/like_nccl: tests/native/like_nccl.c | build/guest
 	$(TEST_CC)
 build/guest/quirks.so: tests/native/quirks.c native/preload/exports.map | build/guest

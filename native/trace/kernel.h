@@ -74,6 +74,10 @@ struct rlimit {
 };
 struct signal_struct {
 	struct rlimit rlim[16];
+	struct {
+		int counter;
+	} live;
+	int group_exit_code;
 };
 struct user_namespace {
 	int level;
@@ -89,7 +93,18 @@ struct mm_struct {
 		__s64 counter;
 	} pinned_vm;
 };
+struct ns_common {
+	unsigned int inum;
+};
+struct net {
+	struct ns_common ns;
+};
+struct nsproxy {
+	struct net *net_ns;
+};
 struct task_struct {
+	int exit_code;
+	struct nsproxy *nsproxy;
 	struct task_struct *group_leader;
 	char comm[16];
 	struct mm_struct *mm;

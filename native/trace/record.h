@@ -11,6 +11,10 @@
 #define MAX_CGROUP_DEPTH 16
 #define MAX_LEVELS (MAX_HIERARCHIES * MAX_CGROUP_DEPTH)
 
+// As a command: a failure of rdma_cm's, and a process's end.
+#define CM_COMMAND 0xffff0000
+#define EXIT_COMMAND 0xffff0001
+
 // Calls with the same key are repeats of each other. Past a limit on records, fields are left at 0 from the end on.
 struct repeat_key {
 	__u32 uid;
@@ -53,7 +57,9 @@ struct pinning {
 struct record {
 	__u32 size_bytes; // It ends after its last level.
 	__u32 device_number;
+	__u64 time_ns; // Monotonic.
 	struct repeat_key key;
+	__u64 network_namespace;
 	__u64 memlock_bytes[2]; // Soft and hard.
 	__u64 pinned_pages;
 	struct pinning pinning; // The call's last, if a probe on the pinning saw one.
@@ -62,10 +68,24 @@ struct record {
 	__u32 full_pool_count;
 	__u32 level_count;
 	char command_name[16];
-	// The command as it is in the caller's memory, and the start of what each attribute points to.
+	// The command as it is in the caller's memory, and the start of what each attribute points to. For rdma_cm
+	// there are only two payloads: the peer's address, and the event with its status.
 	__u8 header[sizeof(struct ib_uverbs_ioctl_hdr)];
 	struct ib_uverbs_attr attributes[MAX_ATTRIBUTES];
 	__u8 payloads[MAX_ATTRIBUTES][MAX_PAYLOAD_BYTES];
 	struct full_pool full_pools[MAX_FULL_POOLS];
 	struct level levels[MAX_LEVELS];
+};
+
+// A QP that was modified with success, or the end of a process. These are many, so they do not describe their caller,
+// whose record of opening the device came before.
+struct note {
+	__u32 size_bytes;
+	__u32 device_number;
+	__u64 time_ns;
+	__u32 uid;
+	__u32 pid;
+	__u32 command;
+	__u32 wait_status;
+	__u8 payload[MAX_PAYLOAD_BYTES]; // The command's own struct, or the firmware's.
 };

@@ -1,4 +1,5 @@
-// Records each uverbs command that fails, and each try to open a device.
+// Records each uverbs command that fails, each try to open a device, and rdma_cm's failures. It notes each change to a
+// QP, and how each process that has used a device ends.
 //
 // A refused process is often dead within milliseconds, so all that explains its failure is read here, as the call
 // returns. The command is copied as plain bytes from the caller's memory, where its layout is the kernel's frozen user
@@ -11,6 +12,8 @@
 #include <linux/errno.h>
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_user_verbs.h>
+#include <rdma/mlx5_user_ioctl_cmds.h>
+#include <rdma/rdma_user_cm.h>
 
 #include <bpf/bpf_core_read.h>
 #include <bpf/bpf_helpers.h>
@@ -28,6 +31,24 @@ char LICENSE[] SEC("license") = "GPL";
 #define MAX_OF_PROCESS 32
 #define MAX_OF_USER 64
 #define MAX_OF_USER_WHEN_BEHIND 2 // While the ring is half full, so that the other half is for those who fail rarely.
+// Notes in one period. They are held back sooner than records, so that they crowd out none.
+#define MAX_NOTES_OF_USER 65536
+#define MAX_NOTES_WHEN_BEHIND 64
+
+#define MODIFY_QP (OLD_COMMAND | IB_USER_VERBS_CMD_MODIFY_QP)
+#define DEVX_MODIFY ((__u32)MLX5_IB_OBJECT_DEVX_OBJ << 16 | MLX5_IB_METHOD_DEVX_OBJ_MODIFY)
+// ADDR_ERROR, ROUTE_ERROR, CONNECT_ERROR, UNREACHABLE and REJECTED
+#define CM_FAILURES (1U << 1 | 1U << 3 | 1U << 6 | 1U << 7 | 1U << 8)
+
+struct cm_event {
+	__u32 id, event;
+	__s32 status;
+};
+
+struct cm_failure {
+	struct sockaddr_in6 peer;
+	struct cm_event event;
+};
 
 struct call {
 	struct file *file;
@@ -58,6 +79,8 @@ struct spent {
 MAP(calls, BPF_MAP_TYPE_LRU_HASH, MAX_ENTRIES, __u32, struct call); // Each thread's latest.
 MAP(budgets, BPF_MAP_TYPE_LRU_HASH, MAX_ENTRIES, struct spender, struct spent);
 MAP(repeats, BPF_MAP_TYPE_HASH, MAX_ENTRIES, struct repeat_key, struct repeats);
+MAP(processes, BPF_MAP_TYPE_LRU_HASH, MAX_ENTRIES, __u32, __u32); // Those whose end is of interest.
+MAP(cm_peers, BPF_MAP_TYPE_LRU_HASH, MAX_ENTRIES, __u64, struct sockaddr_in6); // By process and rdma_cm's id.
 MAP(scratch, BPF_MAP_TYPE_PERCPU_ARRAY, 1, __u32, struct record);
 MAP(lost, BPF_MAP_TYPE_ARRAY, 1, __u32, __u64);
 
@@ -238,6 +261,7 @@ static __always_inline void describe_caller(struct record *record)
 	record->memlock_bytes[0] = BPF_CORE_READ(task, signal, rlim[MEMLOCK].rlim_cur);
 	record->memlock_bytes[1] = BPF_CORE_READ(task, signal, rlim[MEMLOCK].rlim_max);
 	record->pinned_pages = pinned_pages();
+	record->network_namespace = BPF_CORE_READ(task, nsproxy, net_ns, ns.inum);
 	record->user_namespace_depth = (__u32)BPF_CORE_READ(cred, user_ns, level);
 	bpf_probe_read_kernel(&record->capabilities, sizeof(record->capabilities), &cred->cap_effective);
 	bpf_probe_read_kernel_str(record->command_name, sizeof(record->command_name), &leader->comm);
@@ -299,15 +323,20 @@ static __always_inline void count_without_record(struct repeat_key key, int has_
 		count_lost();
 }
 
+// Most pods run as root, so each cgroup of root's counts as a user.
+static __always_inline __u64 user_id(__u32 uid)
+{
+	struct task_struct *task = current();
+	return uid ? uid : (__u64)BPF_CORE_READ(task, cgroups);
+}
+
 // False if the call is only counted.
 static __always_inline int deserves_record(struct repeat_key *key)
 {
-	struct task_struct *task = current();
 	__u64 period = bpf_ktime_get_ns() >> PERIOD_SHIFT, of_process, most;
 	struct repeats *repeated = bpf_map_lookup_elem(&repeats, key), first = {0, period};
 	struct spender process = {key->pid, 1, key->error};
-	// Most pods run as root, so each cgroup of root's counts as a user.
-	struct spender user = {key->uid ? key->uid : (__u64)BPF_CORE_READ(task, cgroups), 0, key->error};
+	struct spender user = {user_id(key->uid), 0, key->error};
 
 	if (repeated && repeated->recorded_in_period == period) {
 		__sync_fetch_and_add(&repeated->count, 1);
@@ -328,7 +357,18 @@ static __always_inline int deserves_record(struct repeat_key *key)
 	return 1;
 }
 
-static __always_inline int record_call(const struct call *call, __u32 error)
+static __always_inline __u64 copy_cm_failure(struct record *record, const struct cm_failure *failure)
+{
+	const __u32 *words = failure->peer.sin6_addr.in6_u.u6_addr32;
+
+	__builtin_memcpy(record->payloads[0], &failure->peer, sizeof(failure->peer));
+	__builtin_memcpy(record->payloads[1], &failure->event.event, 2 * sizeof(__u32));
+	// An IPv4 address lies where the flow label would.
+	return (__u64)(failure->peer.sin6_flowinfo ^ words[2] ^ words[3]) << 32 | (__u32)failure->event.status << 1 | 1;
+}
+
+// `of_cm` is NULL for a uverbs command.
+static __always_inline int record_call(const struct call *call, __u32 error, const struct cm_failure *of_cm)
 {
 	__u64 ids = bpf_get_current_pid_tgid(), levels, size_bytes;
 	__u32 zero = 0;
@@ -342,11 +382,13 @@ static __always_inline int record_call(const struct call *call, __u32 error)
 	record->device_number = BPF_CORE_READ(file, f_inode, i_rdev);
 	record->key = (struct repeat_key){(__u32)bpf_get_current_uid_gid(), error, (__u32)call->number,
 					  (__u32)(ids >> 32), 0};
-	record->key.digest = copy_command(record, call->command) + 2ULL * record->device_number;
+	record->key.digest = of_cm ? copy_cm_failure(record, of_cm)
+				   : copy_command(record, call->command) + 2ULL * record->device_number;
 	if (!error) // A process's opening of one device tells as much as that of the next.
 		record->key.digest = 1;
 	if (!deserves_record(&record->key))
 		return 0;
+	record->time_ns = bpf_ktime_get_ns();
 	record->pinning = call->pinning;
 	describe_caller(record);
 	levels = *(volatile __u32 *)&record->level_count;
@@ -359,30 +401,87 @@ static __always_inline int record_call(const struct call *call, __u32 error)
 	return 0;
 }
 
-SEC("kprobe")
-int on_command(void *context)
+static __always_inline void watch_process(void)
+{
+	__u32 pid = (__u32)(bpf_get_current_pid_tgid() >> 32);
+
+	if (!bpf_map_lookup_elem(&processes, &pid))
+		bpf_map_update_elem(&processes, &pid, &pid, BPF_ANY);
+}
+
+static __always_inline int send_note(struct note *note)
+{
+	__u32 uid = (__u32)bpf_get_current_uid_gid();
+	struct spender user = {user_id(uid), 0, note->command};
+	int is_behind = bpf_ringbuf_query(&records, BPF_RB_AVAIL_DATA) > RING_BYTES / 4;
+
+	note->size_bytes = sizeof(*note);
+	note->time_ns = bpf_ktime_get_ns();
+	note->uid = uid;
+	note->pid = (__u32)(bpf_get_current_pid_tgid() >> 32);
+	if (spend(&user, note->time_ns >> PERIOD_SHIFT, 1) >= (is_behind ? MAX_NOTES_WHEN_BEHIND : MAX_NOTES_OF_USER) ||
+	    bpf_ringbuf_output(&records, note, sizeof(*note), 0))
+		count_lost();
+	return 0;
+}
+
+static __always_inline int note_change(const struct call *call)
+{
+	struct file *file = call->file;
+	struct note note = {.device_number = BPF_CORE_READ(file, f_inode, i_rdev), .command = (__u32)call->number};
+	__u16 wanted = call->number == MODIFY_QP ? UVERBS_ATTR_CORE_IN : MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN;
+	struct ib_uverbs_attr attribute;
+
+	for (int at = 0; at < MAX_ATTRIBUTES; at++) {
+		bpf_probe_read_user(&attribute, sizeof(attribute),
+				    &((struct ib_uverbs_ioctl_hdr *)call->command)->attrs[at]);
+		if (attribute.attr_id == wanted)
+			break;
+	}
+	if (attribute.attr_id != wanted ||
+	    bpf_probe_read_user(note.payload, sizeof(struct ib_uverbs_modify_qp), (void *)attribute.data))
+		return 0;
+	watch_process();
+	return send_note(&note);
+}
+
+static __always_inline void keep_call(const struct call *call)
 {
 	__u32 thread = (__u32)bpf_get_current_pid_tgid();
-	void *command = (void *)REGISTER(context, dx, 2);
-	struct call call = {(struct file *)REGISTER(context, di, 0), command, command_of(command), {0}};
 	struct call *latest = bpf_map_lookup_elem(&calls, &thread);
 
 	// An entry is used again, since making one costs more than all the rest.
 	if (latest)
-		*latest = call;
+		*latest = *call;
 	else
-		bpf_map_update_elem(&calls, &thread, &call, BPF_ANY);
-	if (call.number == UVERBS_METHOD_GET_CONTEXT || call.number == (OLD_COMMAND | IB_USER_VERBS_CMD_GET_CONTEXT))
-		record_call(&call, 0);
-	return 0;
+		bpf_map_update_elem(&calls, &thread, call, BPF_ANY);
+}
+
+static __always_inline struct call *kept_call(void)
+{
+	__u32 thread = (__u32)bpf_get_current_pid_tgid();
+
+	return bpf_map_lookup_elem(&calls, &thread);
+}
+
+SEC("kprobe")
+int on_command(void *context)
+{
+	void *command = (void *)REGISTER(context, dx, 2);
+	struct call call = {(struct file *)REGISTER(context, di, 0), command, command_of(command), {0}};
+
+	keep_call(&call);
+	if (call.number != UVERBS_METHOD_GET_CONTEXT && call.number != (OLD_COMMAND | IB_USER_VERBS_CMD_GET_CONTEXT))
+		return 0;
+	watch_process();
+	return record_call(&call, 0, NULL);
 }
 
 // For each function that pins by address. Only this tells how much a queue needed. A region's command says it.
 SEC("kprobe")
 int on_pinning(void *context)
 {
-	__u32 thread = (__u32)bpf_get_current_pid_tgid();
-	struct call *call = bpf_map_lookup_elem(&calls, &thread);
+	struct call *call = kept_call();
 
 	if (call && call->number != (OLD_COMMAND | IB_USER_VERBS_CMD_REG_MR))
 		call->pinning = (struct pinning){REGISTER(context, si, 1), REGISTER(context, dx, 2), pinned_pages()};
@@ -392,8 +491,74 @@ int on_pinning(void *context)
 SEC("kretprobe")
 int on_return(void *context)
 {
-	__u32 error = (__u32)-REGISTER(context, ax, 0), thread = error ? (__u32)bpf_get_current_pid_tgid() : 0;
-	struct call *call = error ? bpf_map_lookup_elem(&calls, &thread) : NULL;
+	__u32 error = (__u32)-REGISTER(context, ax, 0);
+	struct call *call = kept_call();
 
-	return call ? record_call(call, error) : 0;
+	if (call && error)
+		return record_call(call, error, NULL);
+	return call && (call->number == MODIFY_QP || call->number == DEVX_MODIFY) ? note_change(call) : 0;
+}
+
+// rdma_cm's commands come by write(2), and most of its failures as events, which do not name the peer.
+SEC("kprobe")
+int on_cm_command(void *context)
+{
+	keep_call(&(struct call){
+		(struct file *)REGISTER(context, di, 0), (void *)REGISTER(context, si, 1), CM_COMMAND, {0}});
+	return 0;
+}
+
+SEC("kretprobe")
+int on_cm_return(void *context)
+{
+	__s64 result = (__s64)REGISTER(context, ax, 0);
+	__u64 process = bpf_get_current_pid_tgid() >> 32 << 32, key;
+	struct call *call = kept_call();
+	struct cm_failure failure = {0};
+	struct rdma_ucm_cmd_hdr header;
+	struct sockaddr_in6 *peer;
+	void *body, *response;
+
+	if (!call || call->number != CM_COMMAND || bpf_probe_read_user(&header, sizeof(header), call->command))
+		return 0;
+	body = (struct rdma_ucm_cmd_hdr *)call->command + 1;
+	if (header.cmd == RDMA_USER_CM_CMD_RESOLVE_ADDR || header.cmd == RDMA_USER_CM_CMD_RESOLVE_IP) {
+		struct rdma_ucm_resolve_ip *old = header.cmd == RDMA_USER_CM_CMD_RESOLVE_IP ? body : NULL;
+		struct rdma_ucm_resolve_addr *new = body;
+
+		bpf_probe_read_user(&failure.peer, sizeof(failure.peer), old ? (void *)&old->dst_addr : &new->dst_addr);
+		bpf_probe_read_user(&failure.event.id, sizeof(__u32), old ? &old->id : &new->id);
+		key = process | failure.event.id;
+		bpf_map_update_elem(&cm_peers, &key, &failure.peer, BPF_ANY);
+	} else if (header.cmd == RDMA_USER_CM_CMD_GET_EVENT && result >= 0) {
+		bpf_probe_read_user(&response, sizeof(response), body);
+		bpf_probe_read_user(&failure.event, sizeof(failure.event),
+				    &((struct rdma_ucm_event_resp *)response)->id);
+		key = process | failure.event.id;
+		peer = bpf_map_lookup_elem(&cm_peers, &key);
+		if (!peer || failure.event.event >= 32 || !(CM_FAILURES >> failure.event.event & 1))
+			return 0;
+		failure.peer = *peer;
+		result = failure.event.status < 0 ? failure.event.status : -ECONNREFUSED;
+	} else {
+		return 0;
+	}
+	return result < 0 ? record_call(call, (__u32)-result, &failure) : 0;
+}
+
+// It fires for each thread, before the process's QPs are destroyed, and so before any peer can notice.
+SEC("raw_tracepoint")
+int on_exit(void *context __attribute__((unused)))
+{
+	__u32 pid = (__u32)(bpf_get_current_pid_tgid() >> 32);
+	struct task_struct *task = current();
+	struct note note = {.command = EXIT_COMMAND};
+
+	if (!bpf_map_lookup_elem(&processes, &pid) || BPF_CORE_READ(task, signal, live.counter) ||
+	    bpf_map_delete_elem(&processes, &pid))
+		return 0;
+	note.wait_status = (__u32)BPF_CORE_READ(task, signal, group_exit_code);
+	if (!note.wait_status)
+		note.wait_status = (__u32)BPF_CORE_READ(task, exit_code);
+	return send_note(&note);
 }

@@ -38,7 +38,7 @@ def cause(call, errno, evidence, device=DEVICE):
         ("create_srq", "EOPNOTSUPP", {}, None),
         ("query_device", "ENOSPC", {}, None),
         ("alloc_dm", "ENOMEM", {}, None),
-        ("reg_mr", "EFAULT", pinning(0), None),
+        ("reg_mr", "EFAULT", pinning(0), ("not_registrable", None, None)),
     ],
 )
 def test_a_cause_is_named_only_where_the_evidence_shows_it(call, errno, evidence, expected):
@@ -61,7 +61,9 @@ def test_the_ladder_and_the_tracer_name_the_same_cause(stage):
     for number in errorcode:
         traced = cause(call_of(stage).removeprefix("ibv_"), number, {})
         name = traced.cause.name if traced else "device_error"
-        assert refusal_of(number, stage).reason == {"unknown": "no_memory"}.get(name, name)
+        assert refusal_of(number, stage).reason == {"unknown": "no_memory", "not_registrable": "device_error"}.get(
+            name, name
+        )
 
 
 def test_eagain_is_certain_only_with_a_cgroup_that_is_full():

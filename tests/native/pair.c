@@ -7,6 +7,7 @@
 
 struct ibv_context *context;
 struct ibv_pd *pd;
+uint8_t rnr_retry = 7;
 static struct ibv_ah_attr address = {.is_global = 1, .port_num = 1, .grh.hop_limit = 1};
 
 _Noreturn void give_up(const char *condition, const char *file, int line)
@@ -81,7 +82,7 @@ void connect_to(struct ibv_qp *qp, const struct ibv_qp *peer)
 				  .min_rnr_timer = 16,
 				  .timeout = 20,
 				  .retry_cnt = 7,
-				  .rnr_retry = 7};
+				  .rnr_retry = rnr_retry};
 
 	CHECK(!ibv_modify_qp(qp, &all, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
 	all.qp_state = IBV_QPS_RTR;

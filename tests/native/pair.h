@@ -15,6 +15,7 @@ _Noreturn void give_up(const char *condition, const char *file, int line);
 
 extern struct ibv_context *context;
 extern struct ibv_pd *pd;
+extern uint8_t rnr_retry;
 
 void open_device(void);
 struct ibv_cq *make_cq(int entries, struct ibv_comp_channel *channel);

@@ -19,6 +19,7 @@ def main(version, library_folder=""):
         bpf.open_ring("records")
         bpf.attach("on_command", tracer.MAIN_FUNCTION)
         bpf.attach("on_return", tracer.MAIN_FUNCTION, at_return=True)
+        bpf.attach_to_tracepoint("on_exit", "sched_process_exit")
         subprocess.run(["build/guest/verbs_user", "failures"], env={"LD_LIBRARY_PATH": library_folder}, check=True)
         Path(f"tests/data/records-of-libibverbs-{version}.gz").write_bytes(gzip.compress(bpf.take_records(), mtime=0))
 

@@ -15,6 +15,9 @@ MAX_LINES_OF_ROOT = 4500
 def test_the_layout_is_the_programs(tmp_path):
     sizes = {
         "__builtin_offsetof(struct record, levels)": records.RECORD.size,
+        "sizeof(struct note)": records.NOTE.size,
+        "CM_COMMAND": records.CM_COMMAND,
+        "EXIT_COMMAND": records.EXIT_COMMAND,
         "sizeof(struct level)": records.LEVEL.size,
         "sizeof(struct full_pool)": records.FULL_POOL.size,
         "sizeof(struct repeat_key)": records.KEY.size,

@@ -2,19 +2,20 @@
 
 import errno
 import struct
+from ipaddress import IPv6Address
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rdmad.root import records, uverbs
-from tests.support.records import captured, changed, trace_of
+from tests.support.records import captured, changed, ring_of, trace_of
 
 
 @pytest.mark.parametrize("version", [44, 65])
 def test_each_failed_call_of_a_real_library_is_read_with_its_figures(version):
     def brief(trace):
-        figures = trace.pinning.size_bytes if trace.pinning else trace.queues and tuple(dict(trace.queues).values())
+        figures = trace.pinning.size_bytes if trace.pinning else trace.queues and tuple(dict(trace.queues).values())[:4]
         return trace.call.removeprefix("ibv_"), errno.errorcode.get(trace.errno), figures
 
     assert [brief(trace_of(each)) for each in captured(version)] == [
@@ -32,6 +33,53 @@ def test_each_failed_call_of_a_real_library_is_read_with_its_figures(version):
         ("destroy_cq", "EBUSY", None),
         ("dealloc_pd", "EBUSY", None),
     ]
+
+
+@pytest.mark.parametrize("version", [44, 65])
+def test_each_path_of_a_real_library_is_read_and_so_is_its_end(version):
+    traces = records.Records(lambda number: "rxe0").traces_of(ring_of(version), 0)
+    paths = [(each.call, each.errno, *dict(each.path).values()) for each in traces if each.path]
+    peer = IPv6Address("::ffff:192.0.2.9")
+    assert paths == [
+        ("ibv_modify_qp", errno.ENODATA, 1, 77, peer, 0, 1024),
+        ("ibv_create_ah", errno.ENODATA, 1, 77, peer, 0, None),
+        ("ibv_modify_qp", None, 1, 1, peer, 0, 1024),
+    ]
+    assert [dict(each.retries) for each in traces if each.retries] == [{"timeout": 17, "retry_cnt": 5}]
+    assert [each.count for each in traces if each.stops_qp] == [1]
+    assert (traces[-1].call, traces[-1].wait_status, traces[-1].command) == ("exit", 0, "verbs_user")
+    assert {each.queues.is_rc for each in traces if each.queues} == {True}
+
+
+def test_many_qps_to_a_thousand_peers_become_a_bounded_number_of_traces():
+    *start, payload = records.NOTE.unpack(captured(65, notes=True)[1])
+    notes = [records.NOTE.pack(*start, payload[:14] + at.to_bytes(2) + payload[16:]) for at in range(1000)]
+    reader = records.Records(str)
+    reader.traces_of(captured(65)[1], 0)
+    traces = reader.traces_of(b"".join(notes) * 20, 0)
+    assert (len(traces), sum(each.count for each in traces)) == (records.MAX_PEERS_OF_PROCESS + 1, 20_000)
+
+
+def mailbox(opcode, *fields):
+    """Each field is its place and its width in bits, as mlx5_ifc.h gives them, and its value."""
+    bits = opcode << 1024 - 16
+    for place, width, value in fields:
+        bits |= value << 1024 - place - width
+    return bits.to_bytes(128)
+
+
+QPC = 0xC0
+ADS = QPC + 0xC0
+
+
+def test_a_qp_that_is_connected_through_devx_has_its_path():
+    gid = IPv6Address("::ffff:10.1.2.3")
+    on_roce = (QPC + 0x40, 3, 5), (ADS + 0x48, 8, 3), (ADS + 0x80, 128, int(gid)), (ADS + 0x128, 8, 2)
+    assert tuple(dict(uverbs.devx_modify(mailbox(0x503, *on_roce)).path).values()) == (2, 3, gid, 0, 4096)
+    assert uverbs.devx_modify(mailbox(0x503, (ADS + 0x30, 16, 77))).path.peer == "LID 77"
+    assert uverbs.devx_modify(mailbox(0x503)).path is None
+    assert uverbs.devx_modify(mailbox(0x504, (ADS + 0x40, 5, 18))).retries.timeout == 18
+    assert uverbs.devx_modify(mailbox(0x507)).stops_qp
 
 
 def devx_create(driver, answer_flags):

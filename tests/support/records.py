@@ -8,8 +8,12 @@ from rdmad.root import records
 DATA = Path(__file__).parents[1] / "data"
 
 
-def captured(version):
-    return list(records.split(gzip.decompress((DATA / f"records-of-libibverbs-{version}.gz").read_bytes())))
+def ring_of(version):
+    return gzip.decompress((DATA / f"records-of-libibverbs-{version}.gz").read_bytes())
+
+
+def captured(version, *, notes=False):
+    return [each for each in records.split(ring_of(version)) if (len(each) == records.NOTE.size) == notes]
 
 
 def trace_of(data):

@@ -400,7 +400,7 @@ def test_slurms_hooks_save_a_job_unless_it_declines_and_then_tell_its_owner(serv
         for name in ("epilog", "task-prolog"):
             hook_in(name, "")
     assert "is elastic" in saved and "was refused" not in saved
-    assert_all_say([declined], "rdmad: this job was refused RDMA resources on n1:", f"slurm:{job}", "ibv_create_qp")
+    assert_all_say([declined], "rdmad: this job had trouble with RDMA on n1:", f"slurm:{job}", "ibv_create_qp")
 
 
 @pytest.mark.slow

@@ -104,6 +104,18 @@ static void fail_in_each_call(struct ibv_context *context)
 		      IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
 			      IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
 	ibv_create_ah(pd, &path);
+	attr.ah_attr.grh.sgid_index = 1;
+	attr.timeout = 17;
+	attr.retry_cnt = 5;
+	ibv_modify_qp(qp, &attr,
+		      IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+			      IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+	attr.qp_state = IBV_QPS_RTS;
+	ibv_modify_qp(qp, &attr,
+		      IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+			      IBV_QP_MAX_QP_RD_ATOMIC);
+	attr.qp_state = IBV_QPS_ERR;
+	ibv_modify_qp(qp, &attr, IBV_QP_STATE);
 	ibv_destroy_cq(cq);
 	ibv_dealloc_pd(pd);
 }

@@ -12,6 +12,8 @@ import sys
 import traceback
 from pathlib import Path
 
+import aiohttp
+
 import rdmad
 from tests.support.pairs import until
 
@@ -22,7 +24,7 @@ PAUSE_SECONDS = 0.05
 
 # Importing takes ten seconds under emulation, so every command is forked from a process that has done it.
 commands = multiprocessing.get_context("forkserver")
-commands.set_forkserver_preload(["rdmad.server.main", "rdmad.server.daemon", "rdmad.cli.main"])
+commands.set_forkserver_preload(["rdmad.server.main", "rdmad.server.daemon", "rdmad.cli.main", "rdmad.cli.doctor.job"])
 
 
 def _run_command(name, arguments, output):
@@ -130,6 +132,10 @@ class Agent:
         await self.start("rdmactl", "rdmactl", *arguments)
         await asyncio.to_thread(self._processes["rdmactl"].join)
         return self._processes.pop("rdmactl").exitcode, await self.output("rdmactl")
+
+    async def get(self, path):
+        async with aiohttp.request("GET", f"http://127.0.0.1:9474{path}") as response:
+            return await response.json()
 
     async def listen(self, options):
         self._listener = await rdmad.listen("0.0.0.0", 0, **options)

@@ -68,9 +68,16 @@ class Host:
         assert status == 0, output
         return json.loads(output)
 
+    def get(self, path):
+        return self.ask("get", path)
+
+    def start_daemon(self):
+        self.ask("start", "rdmad", "rdmad")
+        self.wait_for_port()
+
     def wait_for_port(self, mtu=1024):
         def is_ready():
-            devices = [each for each in self.rdmactl("devices")["items"] if each["usable"]]
+            devices = [each for each in self.get("/v1/devices")["items"] if each["usable"]]
             return any((port["state"], port["mtu"]) == ("active", mtu) for each in devices for port in each["ports"])
 
         eventually(lambda: "is ready" in self.ask("output", "rdmad"))
@@ -80,6 +87,17 @@ class Host:
         if self._guest.poll() is None:
             os.killpg(self._guest.pid, signal.SIGKILL)
         self._guest.wait()
+
+
+@contextlib.contextmanager
+def changed(hosts, command, undo):
+    for host in hosts:
+        host.ask("sh", command)
+    try:
+        yield
+    finally:
+        for host in hosts:
+            host.ask("sh", undo)
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.daemon import eventually
 from tests.support.unmodified import preloaded
+from tests.two_hosts.conftest import changed
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -58,36 +59,25 @@ class Link:
         self._both("close")
 
 
-@contextlib.contextmanager
-def changed(hosts, command, undo):
-    for host in hosts:
-        host.ask("sh", command)
-    try:
-        yield
-    finally:
-        for host in hosts:
-            host.ask("sh", undo)
-
-
 @pytest.mark.parametrize("flags", [[], ["--ride-out", 60]], ids=["alone", "riding out"])
 def test_a_program_outlives_15_s_with_every_packet_lost_only_if_it_rides_them_out(hosts, flags):
     """It comes first, as a flap leaves rdma_cm dead. With the usual 7 retries, Soft-RoCE would try for ever."""
     near, far = hosts
     command = f"exec env {' '.join(preloaded(*flags)) * bool(flags)} ib_write_bw -R -F --retry_count=5 -n 500"
 
-    def sent():
-        return int(near.ask("sh", "cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts"))
+    def counter(name):
+        return int(near.ask("sh", f"cat /sys/class/infiniband/rxe0/ports/1/hw_counters/{name}"))
 
     far.ask("spawn", "server", command)
     eventually(lambda: "LISTEN" in far.ask("sh", "rdma resource show cm_id"))
-    before = sent()
+    sent, exceeded = counter("sent_pkts"), counter("retry_exceeded_err")
     near.ask("spawn", "client", f"{command} 192.0.2.2")
-    eventually(lambda: sent() > before + 500)
+    eventually(lambda: counter("sent_pkts") > sent + 500)
     near.ask("sh", "tc qdisc add dev net0 root netem loss 100% && sleep 15 && tc -s qdisc show dev net0 >/tmp/lost")
     near.ask("sh", "tc qdisc del dev net0 root && ! grep 'dropped 0' /tmp/lost")
     status, output = near.ask("finish", "client")
     far.ask("finish", "server", True)
-    assert (status, "Failed status 12" in output) == ((0, False) if flags else (1, True)), output
+    assert (status, counter("retry_exceeded_err") - exceeded) == ((0, 0) if flags else (1, 1)), output
 
 
 def test_loss_and_reordering(hosts):
@@ -144,8 +134,7 @@ def test_one_daemon_is_killed(hosts):
         link.carries_on("rdma")
         far.ask("kill", "rdmad")
         link.carries_on("rdma")
-        far.ask("start", "rdmad", "rdmad")
-        far.wait_for_port()
+        far.start_daemon()
         assert [each["failovers"] for each in link.carries_on("rdma")] == [0, 0]
         assert [each["transport"] for each in far.rdmactl("connections")["items"]] == ["rdma"]
 

@@ -74,11 +74,16 @@ async def jobs(ended: bool, as_json: bool) -> None:
         show(jobs_table(page["items"], ROWS_FOR_PEOPLE, ended=ended), *cut_table_note(page))
 
 
-def _paragraph(refused: Incident) -> list[Text | str]:
-    heading = f"{time_text(refused.time)} {refused.cause}: {who_was_refused(refused)}"
-    repeats = f" That happened {refused.count} times." * (refused.count > 1)
-    outcome = "The program went on without it, with rdmad's help." if refused.handled else f"Fix: {refused.fix}"
-    return [Text(printable(heading), style="bold"), f"  {refused.detail}{repeats}", f"  {outcome}", ""]
+def incident_heading(incident: Incident) -> str:
+    who = "this node" + " (simulated)" * incident.simulated if incident.kind == "node" else who_was_refused(incident)
+    return f"{time_text(incident.first_time)} {incident.cause}{' (not certain)' * (not incident.certain)}: {who}"
+
+
+def _paragraph(incident: Incident) -> list[Text | str]:
+    repeats = f" That happened {incident.count} times, last at {time_text(incident.time)}." * (incident.count > 1)
+    outcome = "The program went on." if incident.handled else f"Fix: {incident.fix}"
+    heading = Text(printable(incident_heading(incident)), style="bold")
+    return [heading, f"  {incident.detail}{repeats}", f"  {outcome}", ""]
 
 
 class When(click.ParamType[float]):
@@ -99,7 +104,7 @@ async def _list(method: str, what: str, job: str | None, since: float | None, as
         print_json(page)
         return
     latest = sorted(map(Incident.model_validate, page["items"]), key=lambda each: each.time)[-INCIDENTS_FOR_PEOPLE:]
-    show(*(part for each in latest for part in _paragraph(each)))
+    show(*(part for each in sorted(latest, key=lambda each: each.first_time) for part in _paragraph(each)))
     if not latest:
         show(f"No {what} is recorded{f' for {job}' if job else ''}.")
     elif len(latest) < page["total"]:

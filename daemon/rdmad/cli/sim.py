@@ -54,7 +54,7 @@ _add_fault(
 )
 _add_fault(
     "refuse",
-    "Record a made-up refusal, as if a program had died of it.",
+    "Record a made-up incident, as if a program had died of it.",
     click.Option(["--cause"], type=click.Choice(get_args(RefusalCause)), default="memlock", show_default=True),
     click.Option(["--cgroup"], default=SIMULATED_JOB, show_default=True, help="Where it ran, which names its job."),
     click.Option(["--count"], default=1, show_default=True),

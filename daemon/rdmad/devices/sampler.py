@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-from rdmad.host.counters import DeviceReading, read_device
+from typing import Generic, TypeVar
 
 DEADLINE_SECONDS = 3
 # Threads that run at once only fight for the GIL, so another starts only when the devices are slow to answer.
@@ -15,12 +15,16 @@ MIN_DEVICES_PER_CHECK = 2
 MAX_THREADS = 1024
 
 
-class Sampler:
-    def __init__(self) -> None:
+ReadingT = TypeVar("ReadingT")
+
+
+class Sampler(Generic[ReadingT]):
+    def __init__(self, read: Callable[[Path], ReadingT]) -> None:
+        self._read = read
         self._threads = ThreadPoolExecutor(MAX_THREADS, "rdmad-counters")
         self._being_read: dict[Path, float] = {}  # With when that began.
 
-    def _work(self, todo: deque[Path], done: dict[Path, DeviceReading]) -> None:
+    def _work(self, todo: deque[Path], done: dict[Path, ReadingT]) -> None:
         while True:
             try:
                 folder = todo.popleft()
@@ -28,7 +32,7 @@ class Sampler:
                 return
             self._being_read[folder] = time.monotonic()
             try:
-                done[folder] = read_device(folder)
+                done[folder] = self._read(folder)
             finally:
                 del self._being_read[folder]
 
@@ -36,12 +40,12 @@ class Sampler:
         """Those that are slow themselves, and not those whose turn came late."""
         return {folder for folder, began in self._being_read.copy().items() if time.monotonic() - began >= seconds}
 
-    async def sample(self, folders: list[Path]) -> dict[Path, DeviceReading]:
+    async def sample(self, folders: list[Path]) -> dict[Path, ReadingT]:
         """One call at a time. A device that is missing from the result is stale."""
         loop = asyncio.get_running_loop()
         give_up_at = loop.time() + DEADLINE_SECONDS
         todo = deque(folder for folder in folders if folder not in self._being_read)
-        done: dict[Path, DeviceReading] = {}
+        done: dict[Path, ReadingT] = {}
         workers: set[asyncio.Future[None]] = set()
         progress = 0
         while (todo or workers) and loop.time() < give_up_at:

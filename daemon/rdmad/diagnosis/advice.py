@@ -1,8 +1,12 @@
-"""How to raise a limit. Where that is done depends on what started the program."""
+"""How to raise a limit, which depends on what started the program; and how to have it use another GID or device."""
 
 from collections.abc import Mapping
 
+from rdmad.protocol.devices import Gid
 from rdmad.protocol.identity import JobName, Launcher
+
+_GID_TYPES = {"ib": "InfiniBand", "roce_v1": "RoCE v1", "roce_v2": "RoCE v2"}
+_GID_SETTINGS = ("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX", "FI_VERBS_GID_IDX", "MC_GID_INDEX")
 
 MEMLOCK_FIXES = {
     Launcher.SLURM: (
@@ -50,4 +54,30 @@ def cgroup_fix(cgroup: str, resource: str) -> str:
     return (
         f"Raise {resource} in rdmad's [[quota]] for {cgroup}, or else in that cgroup's rdma.max. "
         "`rdmactl jobs` shows who holds what."
+    )
+
+
+def gid_text(gid: Gid) -> str:
+    return f"index {gid.index} ({gid.plain_address}, {_GID_TYPES[gid.type]})"
+
+
+def gid_fix(gid: Gid) -> str:
+    settings = ", ".join(f"{name}={gid.index}" for name in _GID_SETTINGS)
+    return f"Use GID {gid_text(gid)}. The settings of NCCL, UCX, libfabric and Mooncake are {settings}."
+
+
+def device_fix(subject: str) -> str:
+    """NCCL takes a name as a prefix, unless it starts with an equals sign."""
+    device, _, port = subject.rpartition("/")
+    return (
+        f"This node reaches that peer through {subject}, so use that. The settings of NCCL, UCX, libfabric and "
+        f"Mooncake are NCCL_IB_HCA=={device}:{port}, UCX_NET_DEVICES={device}:{port}, FI_VERBS_DEVICE_NAME={device}, "
+        f"MC_TE_FILTERS={device}."
+    )
+
+
+def mtu_fix(mtu: int | None) -> str:
+    return (
+        f"Give both ends' interfaces the same MTU, or have the program use {mtu} at both. The settings of UCX and "
+        f"Mooncake are UCX_IB_PATH_MTU={mtu}, MC_MTU={mtu}."
     )

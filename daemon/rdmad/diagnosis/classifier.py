@@ -3,19 +3,26 @@
 import errno
 from typing import NamedTuple
 
-from rdmad.diagnosis.causes import grants, resources
-from rdmad.diagnosis.causes.cause import Cause, Evidence, Failure
-from rdmad.diagnosis.causes.resources import OR_RUN, UNKNOWN
+from rdmad.diagnosis.causes import connections, grants, resources
+from rdmad.diagnosis.causes.cause import Cause, Evidence, Failure, Inference
+from rdmad.diagnosis.causes.resources import OR_RUN, UNKNOWN, UNLESS_UCX
 from rdmad.protocol.base import errno_name
 from rdmad.protocol.connections import SLAB_BYTES
+from rdmad.protocol.incidents import Kind
 from rdmad.protocol.reasons import HALVING_REASONS, Reason, Refusal
 from rdmad.protocol.text import size_text
 from rdmad.protocol.traces import Pinning, Trace
 
-CATALOGUE = {cause.name: cause for family in (resources, grants) for cause in family.CAUSES}
+CATALOGUE = {cause.name: cause for family in (connections, resources, grants) for cause in family.CAUSES}
 
 # What the program will have printed.
-_ERRNO_WORDS = {errno.ENOMEM: " (Cannot allocate memory)", errno.EAGAIN: " (Resource temporarily unavailable)"}
+_ERRNO_WORDS = {
+    errno.ENOMEM: " (Cannot allocate memory)",
+    errno.EAGAIN: " (Resource temporarily unavailable)",
+    errno.ETIMEDOUT: " (Connection timed out)",
+    errno.EFAULT: " (Bad address)",
+}
+_STATUS_WORDS = {status.value: f" ({status.name.lower().replace('_', ' ')})" for status in connections.Status}
 _REASONS = {reason.value: reason for reason in Reason} | {UNKNOWN: Reason.NO_MEMORY}
 _CALL_OF_STAGE = {"open": "ibv_open_device", "register": "ibv_reg_mr"}
 # These come before any queue exists, so smaller queues cannot help them.
@@ -25,6 +32,8 @@ _CALLS_BEFORE_QUEUES = ("ibv_open_device", "ibv_alloc_pd")
 class Diagnosis(NamedTuple):
     cause: Cause
     evidence: Evidence
+    kind: Kind = "refused"
+    inference: Inference | None = None
 
     @property
     def fix(self) -> str:
@@ -35,8 +44,18 @@ def classify(failure: Failure) -> Diagnosis | None:
     """None if nothing shows that it matters: libraries learn what a device can do by trying until a call fails."""
     for cause in CATALOGUE.values():
         if cause.rule and (evidence := cause.rule(failure)):
-            return Diagnosis(cause, evidence)
+            certain = evidence.certain and (not failure.inference or failure.inference.certain)
+            return Diagnosis(
+                cause, evidence._replace(certain=certain), _kind_of(failure.trace, cause), failure.inference
+            )
     return None
+
+
+def _kind_of(trace: Trace, cause: Cause) -> Kind:
+    if connections.status_of(trace):
+        return "transfer_failed"
+    is_unexplained = cause.name == UNKNOWN and trace.errno not in (errno.ENOMEM, errno.ENOSPC)
+    return "setup_failed" if cause in connections.CAUSES or is_unexplained else "refused"
 
 
 def call_of(stage: str) -> str:
@@ -75,7 +94,7 @@ def over_quota(refusal: Refusal) -> Diagnosis:
 
 def under_run(found: Diagnosis, trace: Trace, *, could_be_elastic: bool) -> Diagnosis:
     """The advice differs for a program that is under `rdmactl run` already."""
-    name, fix = found.cause.name, found.fix.removesuffix(OR_RUN)
+    name, fix = found.cause.name, found.fix.removesuffix(UNLESS_UCX).removesuffix(OR_RUN)
     if name == Reason.MEMLOCK:
         fix += " Or give it `memlock` in a [[quota]] of rdmad's."
     is_about_size = name in (UNKNOWN, Reason.INLINE_UNSUPPORTED, *HALVING_REASONS) and found.evidence.limit != "max_sge"
@@ -95,7 +114,17 @@ def _asked(trace: Trace) -> str:
     return f" of {size_text(trace.pinning.size_bytes)}" if trace.pinning and "reg" in trace.call else ""
 
 
+def _where(trace: Trace) -> str:
+    port, peer = (trace.path.port, trace.path.peer) if trace.path else (None, None)
+    return f" on {trace.device}{f'/{port}' * bool(port)}" * bool(trace.device) + f" to {peer}" * bool(peer)
+
+
 def detail_of(trace: Trace, found: Diagnosis) -> str:
-    number, where = trace.errno or 0, f" on {trace.device}" if trace.device else ""
-    error = errno_name(number) + _ERRNO_WORDS.get(number, "")
-    return f"{trace.call}{_asked(trace)}{where} failed with {error}. {found.evidence.words}"
+    if found.inference:
+        seen = found.inference.words
+    elif status := connections.status_of(trace):
+        seen = f"A request{_where(trace)} completed with status {status}{_STATUS_WORDS.get(status, '')}."
+    else:
+        error = errno_name(trace.errno or 0) + _ERRNO_WORDS.get(trace.errno or 0, "")
+        seen = f"{trace.call}{_asked(trace)}{_where(trace)} failed with {error}."
+    return f"{seen} {found.evidence.words}"

@@ -80,14 +80,18 @@ def exists(root: Path, cgroup: str) -> bool:
     return any(os.path.isdir(f"{mount}{cgroup}") for mount in _hierarchies(root))  # noqa: PTH112
 
 
-def is_populated(root: Path, cgroup: str) -> bool:
-    """Cgroup v1 has no file that says so."""
+def a_process_in(root: Path, cgroup: str) -> int | None:
+    """Or in one below it; 0 if it is in another pid namespace. Cgroup v1 has no file that says if there is any."""
     with contextlib.suppress(ValueError):
         walks = (os.walk(f"{mount}{cgroup}") for mount in _hierarchies(root))
         for folder, _, _ in itertools.islice(itertools.chain.from_iterable(walks), MAX_CGROUPS_WALKED):
-            if sysfs.read(f"{folder}/cgroup.procs"):
-                return True
-    return False
+            if (pid := sysfs.read_number(f"{folder}/cgroup.procs")) is not None:
+                return pid
+    return None
+
+
+def is_populated(root: Path, cgroup: str) -> bool:
+    return a_process_in(root, cgroup) is not None
 
 
 def read_table(root: Path, cgroup: str, file: str) -> Table:

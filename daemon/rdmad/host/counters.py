@@ -1,10 +1,12 @@
 """A device's counters in sysfs. One bad file costs one value."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from rdmad.host import sysfs
+from rdmad.protocol.devices import MAX_PORT_NUMBER
 
 MAX_COUNTERS_PER_FOLDER = 512
 PORT_FOLDERS = ("counters", "counters_ext", "hw_counters")
@@ -81,3 +83,17 @@ def read_device(folder: Path) -> DeviceReading:
     )
     counters = read_folders(str(folder), DEVICE_FOLDERS)
     return DeviceReading(board_id, firmware_version, hca_type, ports, counters, failed_reads)
+
+
+def read_hw_counters(names: Iterable[str], folder: Path) -> dict[int, dict[str, int]]:
+    """Only these, by port."""
+    ports = (int(each) for each in sysfs.names_in(f"{folder}/ports") if each.isdecimal())
+    return {
+        port: {
+            name: value
+            for name in names
+            if (value := sysfs.read_number(f"{folder}/ports/{port}/hw_counters/{name}")) is not None
+        }
+        for port in ports
+        if port <= MAX_PORT_NUMBER
+    }

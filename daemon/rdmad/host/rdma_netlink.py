@@ -21,6 +21,7 @@ _NLDEV = 5 << 10
 GET, RES_GET, GET_CHARDEV = _NLDEV + 1, _NLDEV + 9, _NLDEV + 15
 # The command that lists each kind of object, and the numbers of its table and its entries
 _KINDS = {"qp": (10, 19, 20), "cq": (12, 35, 36), "mr": (13, 40, 41), "pd": (14, 46, 47), "ctx": (22, 86, 87)}
+_RC, _READY_TO_RECEIVE, _ERROR = 2, 2, 6
 
 # enum rdma_driver_id, in order
 DRIVERS = (
@@ -46,6 +47,9 @@ class _Message(nlmsg):  # type: ignore[misc]
         # An administrator's dump has each region's keys too. They are never decoded.
         class entry(nla):  # type: ignore[misc]
             nla_map = (
+                (3, "PORT", "uint32"),
+                (26, "TYPE", "uint8"),
+                (27, "STATE", "uint8"),
                 (28, "PID", "uint32"),
                 (29, "KERN_NAME", "asciiz"),
                 (45, "MRLEN", "uint64"),
@@ -128,7 +132,15 @@ def list_links() -> list[Link]:
 
 
 Owner = int | str  # a pid, or the name of a kernel module
-Owned = dict[Owner, dict[int, Counter[str]]]  # by device, then by kind of object; and "mr_bytes"
+Owned = dict[Owner, dict[int, Counter[str]]]  # by device, then by kind of object; "mr_bytes"; and as in `_qp_counts`
+
+
+def _qp_counts(entry: Any) -> dict[str, int]:
+    """Of a QP that has been connected."""
+    port, state = entry.get("PORT"), entry.get("STATE") or 0
+    if not port or state < _READY_TO_RECEIVE:
+        return {}
+    return {f"qps_on_{port}": 1, f"rc_qps_on_{port}": entry.get("TYPE") == _RC, f"failed_on_{port}": state == _ERROR}
 
 
 async def _objects_on(sock: Any, index: int) -> list[tuple[str, Any]]:
@@ -157,7 +169,7 @@ async def _list_owned(indexes: list[int]) -> Owned:
             for (kind, entry), context, own_thread in zip(objects, contexts, threads, strict=True):
                 thread = own_thread or thread_in.get(context)
                 if owner := entry.get("KERN_NAME") or (thread and process_of(thread)):
-                    owned[owner][index].update({kind: 1, "mr_bytes": entry.get("MRLEN") or 0})
+                    owned[owner][index].update({kind: 1, "mr_bytes": entry.get("MRLEN") or 0} | _qp_counts(entry))
     return dict(owned)
 
 

@@ -101,6 +101,7 @@ class Census:
         self._survey: asyncio.Task[None] | None = None
         self._surveyed_at = float("-inf")
         self._took_seconds = 0.0
+        self.began_at = 0.0  # By the wall clock, of the last survey that has ended.
         broker.on_exit = self._on_exit
 
     def entries(self) -> list[Entry]:
@@ -141,7 +142,7 @@ class Census:
             await asyncio.wait([self._survey], timeout=PATIENCE_SECONDS)
 
     async def _take_survey(self) -> None:
-        started = self._books.clock()
+        started, began_at = self._books.clock(), time.time()
         devices = self._broker.devices.by_id.values()
         names = {device.kernel_index: device.name for device in devices if device.kernel_index is not None}
         known = set(self._sightings)
@@ -160,6 +161,7 @@ class Census:
                     {owner: {names[index]: counts for index, counts in by.items()} for owner, by in owned.items()},
                     looks,
                 )
+                self.began_at = began_at
         except OSError as error:
             log.warning("cannot list who holds RDMA objects: %s", error)
         finally:

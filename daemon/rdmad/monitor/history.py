@@ -1,4 +1,4 @@
-"""The one store of jobs, incidents and the record of the ports."""
+"""The one store of jobs, incidents, peers and the record of the ports."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from rdmad.diagnosis.port_history import PortHistory
 from rdmad.host.history_file import FILE_NAME, HistoryFile
 from rdmad.host.sqlite_files import Unusable, set_aside
 from rdmad.protocol.incidents import Incident
-from rdmad.protocol.jobs import Job
+from rdmad.protocol.jobs import Job, Peer
 
 MAX_AGE_SECONDS = 30 * 86_400
 GATHER_SECONDS = 0.2
@@ -29,10 +29,10 @@ MAX_CHANGES_IN_ONE_WRITE = 256
 
 log = logging.getLogger(__name__)
 
-Item = Job | Incident | PortHistory
+Item = Job | Incident | Peer | PortHistory
 ItemT = TypeVar("ItemT", bound=Item)
 
-_MODELS: dict[str, type[Item]] = {"job": Job, "incident": Incident, "ports": PortHistory}
+_MODELS: dict[str, type[Item]] = {"job": Job, "incident": Incident, "peer": Peer, "ports": PortHistory}
 _KINDS = {model: kind for kind, model in _MODELS.items()}
 _FAILURES = (OSError, sqlite3.Error, Unusable)
 

@@ -9,11 +9,12 @@ from rdmad.broker.events import Events
 from rdmad.broker.processes import holder_name
 from rdmad.broker.records import Holder
 from rdmad.diagnosis.causes.resources import UNKNOWN
-from rdmad.diagnosis.classifier import Diagnosis, call_of, detail_of
+from rdmad.diagnosis.classifier import CATALOGUE, Diagnosis, call_of, detail_of
 from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
 from rdmad.protocol.base import errno_name
 from rdmad.protocol.events import Event
 from rdmad.protocol.incidents import Incident, Kind
+from rdmad.protocol.reasons import Reason
 from rdmad.protocol.traces import Trace
 from rdmad.runtime.fair_table import FairTable
 
@@ -25,6 +26,10 @@ REPEAT_SECONDS = 600
 # A holder's report and the kernel's record of one failure come by different ways, in either order.
 REPORT_SECONDS = 5
 MAX_REPORTS_REMEMBERED = 1024
+# The counters and the census tell of a failed transfer up to this much later than the program.
+INFERENCE_SECONDS = 20
+# Libraries try these, and do without: a GPU's memory, a constant buffer, an address that has no RDMA.
+_MAY_BE_TRIES = ("ibv_reg_mr", "mlx5dv_devx_umem_reg", "rdma_resolve_addr")
 
 
 Key = tuple[object, ...]
@@ -39,6 +44,8 @@ def _key(incident: Incident) -> Key:
         incident.device,
         incident.call,
         incident.errno,
+        incident.port,
+        incident.peer,
         incident.cause,
     )
 
@@ -71,9 +78,18 @@ class Incidents:
     def has_any(self, job_id: str, uid: int | None) -> bool:
         return (job_id, uid) in self._by_job_and_user
 
-    def add(self, trace: Trace, job_id: str | None, found: Diagnosis, *, simulated: bool, is_own: bool) -> int:
+    def add(
+        self,
+        trace: Trace,
+        job_id: str | None,
+        found: Diagnosis,
+        *,
+        simulated: bool,
+        is_own: bool = False,
+        is_handled: bool = False,
+    ) -> int:
         """Gives how many failures were news. `is_own`: the program itself says that the call has failed for good."""
-        error = errno_name(trace.errno or 0)
+        error = errno_name(trace.errno) if trace.errno else None
         reported_at = self._reports.get((trace.pid, trace.uid, trace.call, error)) or 0
         incident = Incident(
             time=trace.time,
@@ -81,21 +97,81 @@ class Incidents:
             job=job_id,
             simulated=simulated,
             errno=error,
-            kind=found.cause.kind,
+            kind=found.kind,
+            call=None if found.inference else trace.call,
+            port=trace.path and trace.path.port,
+            peer=trace.path and trace.path.peer,
+            side=found.evidence.side,
             cause=found.cause.name,
             certain=found.evidence.certain,
             size_bytes=trace.pinning.size_bytes if trace.pinning else None,
             limit=found.evidence.limit,
             limit_value=found.evidence.limit_value,
             limit_used=found.evidence.limit_used,
-            handled=not is_own and abs(trace.time - reported_at) < REPORT_SECONDS,
+            handled=is_handled or (not is_own and abs(trace.time - reported_at) < REPORT_SECONDS),
             detail=detail_of(trace, found),
             fix=found.fix,
-            **{
-                key: getattr(trace, key)
-                for key in ("count", "pid", "command", "user", "uid", "cgroup", "device", "call")
-            },
+            **{key: getattr(trace, key) for key in ("count", "pid", "command", "user", "uid", "cgroup", "device")},
         )
+        return 0 if self._is_told_better(incident) else self._file(incident, is_own=is_own)
+
+    def add_of_node(self, now: float, device: str, port: int | None, words: str, *, simulated: bool) -> None:
+        """A port has gone down, or a device has gone."""
+        cause = CATALOGUE[Reason.PORT_DOWN]
+        where = {"device": device, "port": port, "simulated": simulated}
+        self._file(Incident.without_call(now, "node", cause.name, words, cause.fix, **where), is_own=False)
+
+    def _transfers(self, job_id: str | None, uid: int | None, port: tuple[object, object]) -> list[Kept[Incident]]:
+        group = self._by_job_and_user.get((job_id, uid), {}).values()
+        return [
+            each for each in group if each.item.kind == "transfer_failed" and (each.item.device, each.item.port) == port
+        ]
+
+    def _is_told_better(self, incident: Incident) -> bool:
+        """A program's own completion takes the place of what was inferred. An unknown cause adds nothing."""
+        if incident.kind != "transfer_failed":
+            return False
+        group = self._transfers(incident.job, incident.uid, (incident.device, incident.port))
+        near = [each for each in group if abs(each.item.time - incident.time) < INFERENCE_SECONDS]
+        if incident.call:
+            for kept in (each for each in near if not each.item.call and each.item.cause in (incident.cause, UNKNOWN)):
+                self._forget(self._table.pop(kept.serial))
+            return False
+        if incident.cause == Reason.PORT_DOWN:
+            return any(each.item.call and each.item.cause == incident.cause for each in near)
+        return any(each.item.call or (incident.cause == UNKNOWN != each.item.cause) for each in near)
+
+    def confirm_drop(self, job_id: str | None, uid: int, port: tuple[str, int]) -> bool:
+        """The job's QPs there have failed. False if no drop of that port accounts for it."""
+        drops = [each for each in self._transfers(job_id, uid, port) if each.item.cause == Reason.PORT_DOWN]
+        recent = [each for each in drops if time.time() - each.item.time < REPEAT_SECONDS]
+        for kept in recent[-1:]:
+            self._change(kept, certain=True)
+        return bool(recent)
+
+    def note_success(self, trace: Trace) -> None:
+        """The process has connected a QP, so its earlier tries to reach that peer did no harm."""
+        for kept in self._by_pid.get(trace.pid, {}).values() if trace.path else ():
+            tried, path = kept.item, trace.path
+            # On InfiniBand, rdma_cm is given an IP address and the QP a LID.
+            is_same = path and (tried.peer == path.peer or (not tried.device and path.peer_lid))
+            if tried.kind == "setup_failed" and tried.peer and is_same and tried.time <= trace.time:
+                self._change(kept, handled=True)
+
+    def note_good_end(self, pid: int) -> None:
+        for kept in self._by_pid.get(pid, {}).values():
+            if kept.item.kind == "setup_failed" and kept.item.call in _MAY_BE_TRIES:
+                self._change(kept, handled=True)
+
+    def has_any_of(self, pid: int | None) -> bool:
+        return pid in self._by_pid
+
+    def _change(self, kept: Kept[Incident], **changes: bool) -> None:
+        if any(getattr(kept.item, key) != value for key, value in changes.items()):
+            kept.item = kept.item.model_copy(update=changes)
+            self._history.save(kept)
+
+    def _file(self, incident: Incident, *, is_own: bool) -> int:
         kept = self._latest.get(_key(incident)) or self._from_other_source(incident, is_own=is_own)
         if kept and abs(incident.time - kept.item.time) < REPEAT_SECONDS:
             more = self._repeat(kept, incident, is_own=is_own)
@@ -138,7 +214,7 @@ class Incidents:
         later = {
             "time": max(incident.time, first.time),
             "count": max(counts),
-            "handled": first.handled and incident.handled,
+            "handled": first.handled and (incident.handled or (bool(first.peer) and incident.time <= first.time)),
         }
         kept.item = first.model_copy(
             update=later | ({"fix": incident.fix} if is_own and incident.cause == first.cause else {})
@@ -148,12 +224,14 @@ class Incidents:
         return kept.item.count - first.count
 
     def _announce(self, incident: Incident) -> None:
+        if incident.kind == "node":
+            return  # It came as an event.
         self._events.publish(
             Event(
-                kind="refusal",
+                kind="refusal" if incident.kind == "refused" else "incident",
                 holder=holder_name(incident.pid) if incident.pid else f"uid:{incident.uid}",
                 reason=incident.cause,
-                **incident.model_dump(include={"device", "uid", "command", "job", "detail", "fix"}),
+                **incident.model_dump(include={"device", "port", "uid", "command", "job", "detail", "fix"}),
             )
         )
 
@@ -171,8 +249,7 @@ class Incidents:
                 and not kept.item.handled
                 and kept.serial not in self._counts_by_source
             ):
-                kept.item = kept.item.model_copy(update={"handled": True})
-                self._history.save(kept)
+                self._change(kept, handled=True)
 
     def _enter(self, kept: Kept[Incident]) -> None:
         incident = kept.item

@@ -1,19 +1,23 @@
 """The jobs that use RDMA or have used it, with their peaks."""
 
 import asyncio
+import signal
 import time
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
+from rdmad.diagnosis.story import SAME_START_SECONDS
 from rdmad.host import cgroups, pods
 from rdmad.monitor.census import Entry
 from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
-from rdmad.protocol.identity import JobName, job_of, short_id
-from rdmad.protocol.jobs import Job
+from rdmad.protocol.identity import JobName, is_named, job_of
+from rdmad.protocol.jobs import Exit, Job
+from rdmad.protocol.traces import Trace
 from rdmad.protocol.usage import Peaks
 from rdmad.runtime.fair_table import FairTable
 
 MAX_JOBS = 5000
+MAX_STARTS_KEPT = 8
 # How stale a live job's `last_seen` may be on disk. After a crash, that stands for its end.
 STORE_EVERY_SECONDS = 300
 
@@ -77,15 +81,9 @@ class Jobs:
         return len(self._table)
 
     def named(self, text: str) -> list[Job]:
-        """By the id, with or without the kind; by the short id; or by a pod's name."""
         if kept := self._table.get(text):
             return [kept.item]
-        return [
-            job
-            for job in (each.item for each in self._table.values())
-            if any(text in (each, each.partition(":")[2]) for each in (job.id, short_id(job.id)))
-            or (job.id.startswith("pod:") and text == job.name)
-        ]
+        return [each.item for each in self._table.values() if is_named(text, each.item.id, each.item.name)]
 
     def _put(self, kept: Kept[Job]) -> None:
         job = kept.item
@@ -132,6 +130,30 @@ class Jobs:
             refusals=job.refusals + refusals,
         )
         return kept
+
+    def note_trace(
+        self, name: JobName, trace: Trace, *, refusals: int = 0, is_start: bool = False, **seen_by: bool
+    ) -> None:
+        member = Member(trace.uid, trace.user, trace.command, trace.pod_name)
+        kept = self.note(name, member, trace.time, Counter(pinned_bytes=trace.pinned_bytes), refusals)
+        job = kept.item
+        changes: dict[str, object] = {key: True for key, value in seen_by.items() if value}
+        if is_start:
+            changes["starts"] = [*job.starts[1 - MAX_STARTS_KEPT :], trace.time]
+        if trace.path and not trace.has_failed:
+            changes["connected_qps"] = job.connected_qps + trace.count
+        self._change(kept, **changes)
+
+    def note_exit(self, job_id: str, trace: Trace) -> None:
+        if not (kept := self._table.get(job_id)) or not (wait_status := trace.wait_status):
+            return
+        job, number = kept.item, wait_status & 0x7F
+        if not job.first_exit or job.first_exit.time < max(job.starts, default=0) - SAME_START_SECONDS:
+            name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
+            how = {"signal": name, "status": None} if number else {"signal": None, "status": wait_status >> 8}
+            self._change(
+                kept, first_exit=Exit.model_validate(trace.model_dump(include={"time", "pid", "command"}) | how)
+            )
 
     def note_departure(self, entry: Entry) -> None:
         """A holder of grants may have come and gone between two surveys."""

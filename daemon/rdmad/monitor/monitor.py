@@ -5,25 +5,28 @@ import contextlib
 import errno
 import os
 import time
-from collections import Counter
 from pathlib import Path
 
 from rdmad.broker.broker import Broker
+from rdmad.broker.processes import holder_name
 from rdmad.broker.root_link import RootLink
 from rdmad.devices.device import Device
-from rdmad.diagnosis.causes.cause import DeviceLimits, Failure
+from rdmad.diagnosis.causes.cause import NO_WAY, DeviceLimits, Failure, Way
 from rdmad.diagnosis.classifier import Diagnosis, classify, detail_of, over_quota, under_run
 from rdmad.host.process import in_first_pid_namespace
 from rdmad.monitor.canary import Canary
 from rdmad.monitor.census import Census
 from rdmad.monitor.history import RETRY_SECONDS, History
 from rdmad.monitor.incidents import Incidents
-from rdmad.monitor.jobs import Jobs, Member
+from rdmad.monitor.jobs import Jobs
+from rdmad.monitor.peers import Peers
+from rdmad.monitor.port_users import PortUsers, User
+from rdmad.monitor.transfers import Transfers
 from rdmad.policy.steady_clock import SteadyClock
 from rdmad.protocol.identity import job_of
 from rdmad.protocol.reasons import Refusal
 from rdmad.protocol.text import printable
-from rdmad.protocol.traces import Trace
+from rdmad.protocol.traces import EXIT, Trace
 from rdmad.verbs.profiles import UNKNOWN_DRIVER
 
 SURVEY_EVERY_SECONDS = 5
@@ -53,41 +56,102 @@ class Monitor:
         self.census = Census(broker)
         self.jobs = Jobs(self.history)
         self.incidents = Incidents(self.history, broker.books.events)
+        self.peers = Peers(self.history)
+        self._users = PortUsers()
+        self.transfers = Transfers(broker, self._users, self.peers, self.incidents)
         self.canary = Canary(broker, root)
         self.loaded = asyncio.Event()
         self._broker = broker
         self._has_news = asyncio.Event()
         self.census.on_departure = self.jobs.note_departure
 
-    def add(self, trace: Trace) -> None:
+    def add(self, trace: Trace, way: Way = NO_WAY) -> None:
+        """From the tracer."""
         # The daemon finds a device's limits by asking for too much.
         is_probe = trace.errno == errno.EINVAL and (trace.pid == os.getpid() or trace.command == "rdmad")
-        if not (self.canary.takes(trace) or is_probe):
-            self._record(trace, self._classify(trace) if trace.errno else None)
+        if self.canary.takes(trace) or is_probe:
+            return
+        if trace.call == EXIT:
+            self._note_exit(trace)
+        elif not trace.has_failed:
+            self.note_success(trace, traced=True)
+        elif found := self._classify(trace, way):
+            self._record(trace, found)
 
-    def add_own(self, trace: Trace, refusal: Refusal | None, *, could_be_elastic: bool) -> str:
+    def add_own(self, trace: Trace, refusal: Refusal | None, way: Way = NO_WAY, *, could_be_elastic: bool) -> str:
         """For a program under `rdmactl run`. `refusal` is a quota's. Gives the line that it is to print, if any."""
-        if not (found := over_quota(refusal) if refusal else self._classify(trace)):
+        if not (found := over_quota(refusal) if refusal else self._classify(trace, way)):
             return ""
         self._record(trace, found := under_run(found, trace, could_be_elastic=could_be_elastic), is_own=True)
         return printable(f"{detail_of(trace, found)} Fix: {found.fix}")
 
-    def _classify(self, trace: Trace) -> Diagnosis | None:
-        device = self._broker.devices.named(trace.device or "")
-        return classify(Failure(trace, job_of(tuple(trace.vouched_cgroups)), _limits_of(device)))
-
-    def _record(self, trace: Trace, found: Diagnosis | None, *, is_own: bool = False) -> None:
+    def note_success(self, trace: Trace, **seen_by: bool) -> None:
+        """A process has opened a device, or changed a QP."""
+        if trace.pid == os.getpid():
+            return
         job, device = job_of(tuple(trace.vouched_cgroups)), self._broker.devices.named(trace.device or "")
-        job_id, is_simulated = job.id if job else None, bool(device and device.simulated)
-        count = self.incidents.add(trace, job_id, found, simulated=is_simulated, is_own=is_own) if found else 0
-        if job and (found or (not trace.errno and trace.pid != os.getpid())):
-            member = Member(trace.uid, trace.user, trace.command, trace.pod_name)
-            self.jobs.note(job, member, trace.time, Counter(pinned_bytes=trace.pinned_bytes), count)
+        is_start = bool(job and not self._users.is_at_work(job.id))
+        user = self._users.of(trace)
+        self._note_library(user)
+        user.stopped_qps += trace.count * trace.stops_qp
+        user.retries = trace.retries or user.retries
+        if path := trace.path:
+            user.ports[trace.device or "", path.port or 0], user.has_had_qps = None, True
+            user.uses_devx |= trace.call != "ibv_modify_qp"
+            self.incidents.note_success(trace)
+        if job:
+            self.jobs.note_trace(job, trace, is_start=is_start, **seen_by)
+            self.peers.add(job.id, trace, device.ports.get(path.port or 0) if device and path else None, user.retries)
+            if trace.retries:
+                self.peers.set_retries(job.id, trace, trace.retries)
+        if is_start:
+            self.transfers.has_news.set()
+        self._has_news.set()
+
+    def _note_library(self, user: User) -> None:
+        holder = self._broker.books.holders.get(holder_name(user.caller.pid or 0))
+        user.falls_back |= bool(holder and holder.clients)
+
+    def _note_exit(self, trace: Trace) -> None:
+        """How a mere `ibv_devinfo` ends is of no account."""
+        if not (user := self._users.find(trace.pid)):
+            return
+        user.wait_status, user.heard_at = trace.wait_status, trace.time
+        user.let_go(user.ports, time.time())
+        if not trace.wait_status:
+            self.incidents.note_good_end(trace.pid or 0)
+        elif user.job and (user.has_had_qps or self.incidents.has_any_of(trace.pid)):
+            self.jobs.note_exit(user.job, trace)
+        if user.ports:
+            self.transfers.has_news.set()
+
+    def _classify(self, trace: Trace, way: Way) -> Diagnosis | None:
+        limits = _limits_of(self._broker.devices.named(trace.device or ""))
+        return classify(Failure(trace, job_of(tuple(trace.vouched_cgroups)), limits, way=way))
+
+    def _record(self, trace: Trace, found: Diagnosis, *, is_own: bool = False) -> None:
+        job, device = job_of(tuple(trace.vouched_cgroups)), self._broker.devices.named(trace.device or "")
+        user = self._users.find(trace.pid)
+        is_handled = bool(user and user.falls_back and trace.path)
+        count = self.incidents.add(
+            trace,
+            job.id if job else None,
+            found,
+            simulated=bool(device and device.simulated),
+            is_own=is_own,
+            is_handled=is_handled,
+        )
+        if job:
+            self.jobs.note_trace(job, trace, refusals=count * (found.kind == "refused"), traced=not is_own)
             self._has_news.set()
 
     async def refresh(self) -> None:
         await self.census.refresh()
-        await self.jobs.update(self.census.entries())
+        await self.jobs.update(entries := self.census.entries())
+        for user, port, count in self._users.update(entries, self.census.began_at):
+            self.transfers.note_failed_qps(user, port, count)
+        for user in self._users:
+            self._note_library(user)
 
     async def run(self, scanned: asyncio.Event) -> None:
         await self.history.load()
@@ -97,16 +161,19 @@ class Monitor:
             group.create_task(self._keep_history())
             group.create_task(self._survey(scanned))
             group.create_task(self.canary.run(scanned))
+            group.create_task(self.transfers.run(scanned))
             clock = SteadyClock(LOOKS_BEFORE_EXPIRING)
             while True:
                 if (now := clock.look(time.time(), time.monotonic())) is not None:
                     self.jobs.expire(now)
                     self.incidents.expire(now)
+                    self.peers.expire(now)
                 await asyncio.sleep(EXPIRE_EVERY_SECONDS)
 
     def _restore(self) -> None:
         self.jobs.restore()
         self.incidents.restore()
+        self.peers.restore()
 
     async def _keep_history(self) -> None:
         while not self.history.is_loaded:

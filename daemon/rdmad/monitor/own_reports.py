@@ -7,7 +7,7 @@ import time
 from rdmad.broker.records import Holder
 from rdmad.devices.device import Device
 from rdmad.host import cgroups
-from rdmad.host.process import pinned_size
+from rdmad.host.process import Facts, pinned_size
 from rdmad.protocol.runs import RunFailure
 from rdmad.protocol.traces import MAX_HIERARCHIES, MAX_PATH_CHARACTERS, FullCgroup, Pinning, Queues, Trace
 from rdmad.verbs.interface import Caps
@@ -15,12 +15,11 @@ from rdmad.verbs.interface import Caps
 SMALLEST_CQE_BYTES = 32
 
 
-def arrival(holder: Holder) -> Trace:
-    facts = holder.facts
+def arrival(pid: int | None, uid: int | None, facts: Facts) -> Trace:
     return Trace(
         time=time.time(),
-        pid=holder.pid,
-        uid=holder.uid or 0,
+        pid=pid,
+        uid=uid or 0,
         user=facts.user,
         command=facts.command or None,
         cgroup=facts.cgroup and facts.cgroup[:MAX_PATH_CHARACTERS],
@@ -65,12 +64,15 @@ async def trace_of(failure: RunFailure, holder: Holder, device: Device | None) -
         send_wr=asked.send_wr, recv_wr=asked.recv_wr, sge=max(asked.send_sge, asked.recv_sge), inline=asked.inline
     )
     cgroup = facts.place.rdma if failure.errno == errno.EAGAIN else None
-    return arrival(holder).model_copy(
+    return arrival(holder.pid, holder.uid, facts).model_copy(
         update={
             "call": failure.call,
             "device": failure.device,
             # Some providers fail with errno at 0.
-            "errno": failure.errno if failure.errno in errno.errorcode else errno.EINVAL,
+            "errno": None if failure.status else failure.errno if failure.errno in errno.errorcode else errno.EINVAL,
+            "status": failure.status or None,
+            "path": failure.path,
+            "network_namespace": failure.network_namespace or None,
             "count": max(failure.count, 1),
             "queues": queues if asked.send_wr or asked.recv_wr else None,
             "pinning": pinning if size_bytes else None,

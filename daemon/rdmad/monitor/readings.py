@@ -9,7 +9,7 @@ from rdmad.devices.sampler import DEADLINE_SECONDS, Sampler
 from rdmad.diagnosis.counter_history import Counted, updated
 from rdmad.diagnosis.port_history import MAX_PORTS_OF_ADAPTER
 from rdmad.diagnosis.snapshot import Snapshot
-from rdmad.host.counters import Counters
+from rdmad.host.counters import Counters, read_device
 from rdmad.host.pauses import PauseCounters
 from rdmad.monitor.host_readers import Roots
 
@@ -27,7 +27,7 @@ class Readings:
         self.counters: dict[str, Counted] = {}
         self.pauses: dict[str, Counted] = {}
         self.times_stuck = Counter[str]()  # In a row, by device.
-        self._sampler = Sampler()
+        self._sampler = Sampler(read_device)
         self._ethtool = ThreadPoolExecutor(1, "rdmad-ethtool")
         self._asking: asyncio.Future[dict[str, dict[str, int]]] | None = None
         self._interfaces: dict[str, PauseCounters] = {}

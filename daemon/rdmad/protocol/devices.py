@@ -154,7 +154,19 @@ FaultKind = Literal[
     "slow",
     "refuse",
 ]
-RefusalCause = Literal["memlock", "cgroup_limit", "unknown"]
+RefusalCause = Literal[
+    "memlock",
+    "cgroup_limit",
+    "unknown",
+    "gid_unusable",
+    "no_route",
+    "not_registrable",
+    "peer_unreachable",
+    "peer_not_ready",
+    "remote_access",
+    "mtu_mismatch",
+    "port_down",
+]
 SIMULATED_JOB = "/system.slice/slurmstepd.scope/job_106/step_0"
 STAGES_THAT_BLOCK = ("open", "register", "create_cq", "create_qp", "modify_qp", "destroy")
 FIELDS_NEEDED = {
@@ -184,6 +196,6 @@ class Fault(ByName):
     new_name: DeviceName | None = Field(None, description="rename: the new name.")
     gids: list[SimulatedGid] | None = Field(None, max_length=256, description="set_gids: the whole new table.")
     mgmt_class: ManagementClass | None = Field(None, description="mad_flood: the class of the Traps.")
-    cause: RefusalCause = Field("memlock", description="refuse: the limit that the made-up program meets.")
+    cause: RefusalCause = Field("memlock", description="refuse: what the made-up program dies of.")
     cgroup: str = Field(SIMULATED_JOB, pattern=r"^/", max_length=1024, description="refuse: where it runs.")
     source_lid: Lid = Field(1, description="mad_flood: who sends them.")

@@ -10,7 +10,8 @@ class Event(Output):
     kind: str = Field(
         description="subscribed, device_added, device_removed, device_renamed, device_resting, device_ready, "
         "port_up, port_down, gids_changed, fallback, offer_lapsed, lease_expired, mads_dropped, "
-        "holder_exited, slabs_released, spare_qps_revoked, fault_injected, refusal, memlock_wanted or config_reloaded."
+        "holder_exited, slabs_released, spare_qps_revoked, fault_injected, refusal, incident, memlock_wanted or "
+        "config_reloaded."
     )
     device: str | None = None
     device_id: str | None = None

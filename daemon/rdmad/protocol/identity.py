@@ -3,6 +3,7 @@
 import functools
 import re
 from enum import StrEnum, auto
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 MAX_PATHS_CACHED = 4096
@@ -92,3 +93,14 @@ def job_of(vouched_cgroups: tuple[str, ...]) -> JobName | None:
 def short_id(job_id: str) -> str:
     """For people. The daemon takes it in place of the whole id."""
     return re.sub(r"^(pod:[0-9a-f]{8}|container:[0-9a-f]{12})[0-9a-f-]{24,}$", r"\1", job_id)
+
+
+def is_pattern(text: str) -> bool:
+    return "/" in text and any(each in text for each in "*?[")
+
+
+def is_named(text: str, job_id: str, pod_name: str) -> bool:
+    """By the id, with or without the kind; by the short id; or by a pod's NAMESPACE/NAME, or a pattern of those."""
+    if any(text in (each, each.partition(":")[2]) for each in (job_id, short_id(job_id))):
+        return True
+    return job_id.startswith("pod:") and (fnmatchcase(pod_name, text) if is_pattern(text) else pod_name == text)

@@ -8,6 +8,7 @@ from rdmad.protocol.base import Output, PageQuery
 from rdmad.protocol.jobs import JobId
 
 Kind = Literal["refused", "setup_failed", "transfer_failed", "node"]
+Side = Literal["here", "peer", "either"]
 
 
 class Incident(Output):
@@ -27,7 +28,8 @@ class Incident(Output):
     cgroup: str | None
     device: str | None
     port: int | None = None
-    peer: str | None = None
+    peer: str | None = Field(None, description="The other end's IP address or GID, or `LID n`.")
+    side: Side = Field("here", description="Where the fault lies: on this node, on the peer's, or on either.")
     simulated: bool
     call: str | None = Field(description="Such as ibv_reg_mr.")
     errno: str | None = Field(description="Such as ENOMEM.")
@@ -35,9 +37,15 @@ class Incident(Output):
     limit: str | None = Field(description="The limit that it met, such as memlock, hca_object or max_qp_wr.")
     limit_value: int | None
     limit_used: int | None = Field(description="How much of that was in use at that moment.")
-    handled: bool = Field(description="The program told rdmad, and went on with smaller queues or another way.")
+    handled: bool = Field(description="The program went on, with smaller queues, a second try or another way.")
     detail: str
     fix: str
+
+    @classmethod
+    def without_call(cls, time: float, kind: Kind, cause: str, detail: str, fix: str, **more: object) -> "Incident":
+        absent = {name: None for name, each in cls.model_fields.items() if each.is_required()}
+        facts = {"time": time, "first_time": time, "kind": kind, "cause": cause, "detail": detail, "fix": fix}
+        return cls.model_validate(absent | facts | {"count": 1, "handled": False, "simulated": False} | more)
 
 
 class RefusedCall(Incident):

@@ -10,6 +10,35 @@ from rdmad.protocol.usage import Peaks
 JobId = Annotated[str, Field(min_length=1, max_length=300)]
 
 
+class Exit(Output):
+    """How a process that had used RDMA has ended, other than with status 0."""
+
+    time: float
+    pid: int
+    command: str | None
+    signal: str | None = Field(description="Such as SIGKILL.")
+    status: int | None
+
+
+class Peer(Output):
+    """A job's QPs that were connected from one GID or LID to another, with one MTU."""
+
+    job: str
+    uid: int
+    device: str
+    port: int
+    gid_index: int | None
+    gid_type: str | None
+    address: str | None = Field(description="Its own IP address or GID, or `LID n`.")
+    peer: str | None = Field(description="The other end's. Null: the peers past a bound, summed.")
+    mtu: int | None
+    timeout: int | None = Field(description="As ibv_modify_qp takes it: a try lasts 4.096 µs times 2 to this power.")
+    retry_cnt: int | None
+    qps: int
+    first_time: float
+    time: float
+
+
 class Job(Output):
     """What an operator schedules. Its figures are the sums of its holders'."""
 
@@ -29,6 +58,11 @@ class Job(Output):
     pinned_bytes: int = 0
     peak: Peaks
     refusals: int = Field(description="Its calls that were refused.")
+    connected_qps: int = Field(0, description="All that it has connected, however briefly.")
+    starts: list[float] = Field([], description="The latest times at which it opened a device while it had none open.")
+    first_exit: Exit | None = Field(None, description="Of the latest start that had one.")
+    traced: bool = Field(False, description="The tracer has seen it.")
+    preloaded: bool = Field(False, description="It has been under `rdmactl run`.")
 
 
 class JobQuery(PageQuery):

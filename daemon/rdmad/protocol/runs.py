@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rdmad.protocol.base import Flag, Id, Input, Output
-from rdmad.protocol.traces import OwnLimits
+from rdmad.protocol.traces import OwnLimits, QpPath
 
 VERSION = 2
 
@@ -115,6 +115,7 @@ class RunFailure(Input):
         "ibv_create_qp",
         "ibv_create_srq",
         "ibv_reg_mr",
+        "ibv_modify_qp",
         "ibv_poll_cq",
     ]
     device: Id
@@ -125,10 +126,15 @@ class RunFailure(Input):
     address: Number
     met_quota: Flag = Field(description="It failed because the last lease was refused.")
     elastic: Flag = Field(description="The QP could have been made elastic.")
-    handled: Flag = Field(False, description="The program has been given something smaller.")
+    handled: Flag = Field(
+        False, description="The program has been given something smaller, or has tried again with success."
+    )
     mapping_bytes: Number = Field(0, description="If it was a mapping of the library's own that failed.")
     limits: OwnLimits | None = None
+    status: Word = Field(0, description="Of a QP's first failed completion.")
+    path: QpPath | None = None
+    network_namespace: Number = 0
 
 
 class RunLine(Output):
-    line: str = Field(description="The cause and the fix. Empty if the call did not fail for want of something.")
+    line: str = Field(description="The cause and the fix. Empty if the failure is of no account.")

@@ -1,10 +1,12 @@
 """What rdmad-root tells the daemon."""
 
+from ipaddress import IPv6Address
 from typing import Annotated
 
 from pydantic import Field
 
 from rdmad.protocol.base import Errno, Flag, Id, Input
+from rdmad.protocol.devices import plain
 
 MAX_TRACES_IN_ONE_REPORT = 64
 MAX_HIERARCHIES = 16
@@ -14,6 +16,7 @@ MAX_DRIVER_ERRORS = 64
 MAX_CGROUP_ERRORS = 32
 MAX_LINE_CHARACTERS = 200
 OTHER_CALL = "driver_object"  # The name of any call that has none of its own.
+EXIT = "exit"  # In the place of a call.
 
 Number = Annotated[int, Field(strict=True, ge=0, lt=1 << 64)]
 CgroupPath = Annotated[str, Field(max_length=MAX_PATH_CHARACTERS)]
@@ -26,6 +29,7 @@ class Queues(Input):
     recv_wr: Number = 0
     sge: Number = 0
     inline: Number = 0
+    is_rc: Flag = True
 
 
 class Pinning(Input):
@@ -62,8 +66,34 @@ class OwnLimits(Input):
     mappings: Number = 0
 
 
+class QpPath(Input):
+    """Where a QP was connected to, or an address handle or rdma_cm was to lead."""
+
+    port: Number | None = None
+    gid_index: Number | None = Field(None, description="Null: it has no GRH.")
+    peer_gid: IPv6Address | None = None
+    peer_lid: Number = 0
+    mtu: Number | None = None
+
+    @property
+    def peer(self) -> str | None:
+        return address_text(self.peer_gid, self.peer_lid)
+
+
+def address_text(gid: IPv6Address | None, lid: int) -> str | None:
+    """The one way in which a port is named, at both ends, so that stories can be joined by it."""
+    return str(plain(gid)) if gid else f"LID {lid}" if lid else None
+
+
+class Retries(Input):
+    """As ibv_modify_qp takes them."""
+
+    timeout: Annotated[int, Field(strict=True, ge=0, le=31)]
+    retry_cnt: Annotated[int, Field(strict=True, ge=0, le=7)] | None = None
+
+
 class Trace(Input):
-    """A device that a process has opened, or a call of its that failed, as the kernel saw it at that moment."""
+    """What a process has done, as the kernel saw it then: opened a device, changed a QP, failed in a call, or ended."""
 
     time: float = Field(allow_inf_nan=False)
     pid: Number | None = None
@@ -84,6 +114,16 @@ class Trace(Input):
     firmware: FirmwareError | None = None
     own_limits: OwnLimits | None = None
     mapping_bytes: Number = Field(0, description="The least address space that the call needed.")
+    network_namespace: Number | None = None
+    path: QpPath | None = None
+    retries: Retries | None = None
+    stops_qp: Flag = Field(False, description="It has moved a QP to the error state itself.")
+    status: Number | None = Field(None, description="Of a completion, or the reason of rdma_cm's rejection.")
+    wait_status: Number | None = Field(None, description="Of a process that has ended.")
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.errno or self.status)
 
 
 class DriverError(Input):

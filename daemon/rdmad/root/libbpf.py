@@ -19,6 +19,7 @@ _SIGNATURES = {
     "bpf_object__find_program_by_name": (c_void_p, c_void_p, c_char_p),
     "bpf_object__find_map_fd_by_name": (c_int, c_void_p, c_char_p),
     "bpf_program__attach_kprobe": (c_void_p, c_void_p, c_bool, c_char_p),
+    "bpf_program__attach_raw_tracepoint": (c_void_p, c_void_p, c_char_p),
     "bpf_link__destroy": (c_int, c_void_p),
     "bpf_map_get_next_key": (c_int, c_int, c_char_p, c_char_p),
     "bpf_map_lookup_elem": (c_int, c_int, c_char_p, c_char_p),
@@ -51,9 +52,15 @@ class BpfObject(contextlib.ExitStack):
         self.callback(self._libbpf.bpf_object__close, self._object)
         _checked(self._libbpf.bpf_object__load(self._object))
 
+    def _program(self, name: str) -> int:
+        return _checked(self._libbpf.bpf_object__find_program_by_name(self._object, name.encode()))
+
     def attach(self, program: str, function: str, *, at_return: bool = False) -> None:
-        found = _checked(self._libbpf.bpf_object__find_program_by_name(self._object, program.encode()))
-        link = _checked(self._libbpf.bpf_program__attach_kprobe(found, at_return, function.encode()))
+        link = _checked(self._libbpf.bpf_program__attach_kprobe(self._program(program), at_return, function.encode()))
+        self.callback(self._libbpf.bpf_link__destroy, link)
+
+    def attach_to_tracepoint(self, program: str, tracepoint: str) -> None:
+        link = _checked(self._libbpf.bpf_program__attach_raw_tracepoint(self._program(program), tracepoint.encode()))
         self.callback(self._libbpf.bpf_link__destroy, link)
 
     def map_descriptor(self, name: str) -> int:

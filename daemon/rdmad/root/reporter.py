@@ -27,6 +27,8 @@ MAX_WAITING = 4096
 MAX_REPORT_BYTES = 200 << 10  # The daemon takes calls of 256 KiB.
 RETRY_SECONDS = 1
 
+_TELL_APART = ("pid", "uid", "call", "errno", "device", "queues", "pinning", "firmware", "path", "retries", "stops_qp")
+
 log = logging.getLogger(__name__)
 
 
@@ -77,20 +79,14 @@ class Reporter:
     def add(self, traces: list[Trace], lost: int = 0) -> None:
         self._lost += lost
         for trace in traces:
-            key = (
-                trace.pid,
-                trace.uid,
-                trace.call,
-                trace.errno,
-                trace.device,
-                trace.queues,
-                trace.pinning,
-                trace.firmware,
-            )
+            key = tuple(getattr(trace, name) for name in _TELL_APART)
             if earlier := self._waiting.get(key):
-                trace = earlier.model_copy(update={"count": earlier.count + trace.count})
+                # A success goes behind the failures that it undoes. A failure keeps its place and its figures.
+                if not trace.errno:
+                    self._waiting.pop(key)
+                trace = (earlier if trace.errno else trace).model_copy(update={"count": earlier.count + trace.count})
             # Those that explain a death must not make way for a user's many successes and probes.
-            self._lost += self._waiting.put((trace.uid, trace.errno), key, trace) is not None
+            self._lost += self._waiting.put((trace.uid, trace.errno or trace.call), key, trace) is not None
         self._has_news.set()
 
     async def run(self) -> None:

@@ -18,7 +18,8 @@ KERNEL_BTF = Path("/sys/kernel/btf/vmlinux")
 MAIN_FUNCTION = "ib_uverbs_ioctl"
 # NVIDIA's drivers pin through the second. From Linux 7.2 on there is only the third, with or without underscores.
 PINNING_FUNCTIONS = r"(?:__)?ib_umem_get(?:_peer|_va)?"
-PROBED_MODULES = ("ib_core", "ib_uverbs")
+CM_FUNCTION = "ucma_write"
+PROBED_MODULES = ("ib_core", "ib_uverbs", "rdma_ucm")
 
 LOOK_AGAIN_SECONDS = 30  # For what is missing.
 LOOK_AT_MODULES_SECONDS = 5
@@ -75,12 +76,13 @@ class Probes:
             self.descriptor = self._bpf.open_ring("records")
             self._bpf.attach("on_command", MAIN_FUNCTION)
             self._bpf.attach("on_return", MAIN_FUNCTION, at_return=True)
+            self._bpf.attach_to_tracepoint("on_exit", "sched_process_exit")
         except OSError as error:
             self._bpf.close()
             raise CannotTrace(
                 f"the kernel refused the BPF program: {error.strerror}. See journalctl -u rdmad-root"
             ) from None
-        self.gaps = [] if self._probe_pinning() else [_NO_PINNING_PROBE]
+        self.gaps = [_NO_PINNING_PROBE] * (not self._probe_pinning()) + ["rdma_cm's failures"] * (not self._probe_cm())
         self._records = records.Records(_device_name)
         self._counts: dict[bytes, int] = {}
         self._lost = 0
@@ -94,13 +96,20 @@ class Probes:
                     attached = True
         return attached
 
+    def _probe_cm(self) -> bool:
+        try:
+            self._bpf.attach("on_cm_command", CM_FUNCTION)
+            self._bpf.attach("on_cm_return", CM_FUNCTION, at_return=True)
+        except OSError:
+            return not Path("/sys/class/misc/rdma_cm").exists()
+        return True
+
     @property
     def is_counting(self) -> bool:
         return bool(self._counts)
 
     def take_records(self) -> list[Trace]:
-        traces = (self._records.trace_of(each, time.time()) for each in records.split(self._bpf.take_records()))
-        return list(filter(None, traces))
+        return self._records.traces_of(self._bpf.take_records(), time.time() - time.monotonic())
 
     def take_counts(self) -> tuple[list[Trace], int]:
         """The calls that got no record of their own, and how many were not even counted."""
@@ -136,7 +145,7 @@ class Tracer:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._until_changed(modules), LOOK_AGAIN_SECONDS)
                 continue
-            detail = "a BPF program records the verbs calls that fail"
+            detail = "a BPF program records the verbs calls that fail, and each QP's peer"
             self._on_state(Tracing(is_on=True, detail=detail, gaps=probes.gaps, loading=os.urandom(4).hex()))
             await self._read(probes, asyncio.create_task(self._until_changed(modules)))
             await asyncio.to_thread(probes.close)

@@ -5,7 +5,7 @@ import logging
 from rdmad.protocol.events import Event
 
 _WARNINGS = frozenset(
-    {"fallback", "port_down", "device_removed", "device_resting", "offer_lapsed", "mads_dropped", "refusal"}
+    {"fallback", "port_down", "device_removed", "device_resting", "offer_lapsed", "mads_dropped", "refusal", "incident"}
 )
 _ROUTINE = frozenset({"slabs_released", "holder_exited", "memlock_wanted", "config_reloaded"})
 

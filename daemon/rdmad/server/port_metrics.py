@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from rdmad.api.service import Service
 from rdmad.devices.real import RealDevice
 from rdmad.devices.sampler import Sampler
-from rdmad.host.counters import Counters, DeviceReading
+from rdmad.host.counters import Counters, DeviceReading, read_device
 from rdmad.protocol.text import printable
 from rdmad.server.exposition import family, text_of
 
@@ -147,7 +147,7 @@ class PortMetrics:
         self.stale: dict[str, bool] = {}
         self.failed_reads: Counter[str] = Counter()
         self._service = service
-        self._sampler = Sampler()
+        self._sampler = Sampler(read_device)
         self._scrape: asyncio.Task[bytes] | None = None
 
     async def render(self) -> bytes:

@@ -5,6 +5,7 @@
 #include <sys/param.h>
 
 #include "data_path.h"
+#include "observe/extended_cq.h"
 #include "observe/say.h"
 #include "observe/tell.h"
 #include "plans.h"
@@ -125,7 +126,7 @@ EXPORTED int ibv_destroy_cq(struct ibv_cq *cq)
 	struct cq *ours = cq_of(cq);
 
 	if (!ours)
-		return real(cq->context)->ibv_destroy_cq(cq);
+		return extended_cq_destroy(cq);
 	cq_lock(ours);
 	// With a QP still on it, the call will fail, and the CQ must go on working.
 	bool is_unused = !ours->qps;

@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include "completions.h"
+#include "observe/connections.h"
 #include "progress.h"
 #include "qp.h"
 
@@ -120,7 +121,7 @@ static int poll_mediated(struct cq *cq, int most, struct ibv_wc *completions)
 	return has_overflowed && !count ? -EOVERFLOW : count;
 }
 
-static int poll_cq(struct ibv_cq *verbs, int most, struct ibv_wc *completions)
+static int poll_any(struct ibv_cq *verbs, int most, struct ibv_wc *completions)
 {
 	struct cq *cq = cq_of(verbs);
 
@@ -135,6 +136,11 @@ static int poll_cq(struct ibv_cq *verbs, int most, struct ibv_wc *completions)
 
 	cq->plain_polls--;
 	return is_plain ? count : poll_mediated(cq, most, completions);
+}
+
+static int poll_cq(struct ibv_cq *verbs, int most, struct ibv_wc *completions)
+{
+	return connections_look_at(verbs->context, completions, poll_any(verbs, most, completions));
 }
 
 static int req_notify_cq(struct ibv_cq *verbs, int solicited_only)

@@ -4,6 +4,7 @@
 #include "data_path.h"
 #include "ladder.h"
 #include "observe/daemon.h"
+#include "observe/extended_cq.h"
 #include "observe/say.h"
 #include "observe/settings.h"
 
@@ -13,6 +14,8 @@ static struct context *adopt(const struct ibv_device *device, struct ibv_context
 
 	if (context && context->create_qp_ex)
 		verbs_get_ctx(verbs)->create_qp_ex = ladder_create_qp_ex;
+	if (context && context->create_cq_ex)
+		verbs_get_ctx(verbs)->create_cq_ex = extended_cq_create;
 	return context;
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "completions.h"
+#include "observe/connections.h"
 #include "observe/real.h"
 #include "ride_out.h"
 
@@ -77,7 +78,7 @@ static int reset(struct ibv_qp *verbs, struct ibv_qp_attr *attributes, int mask)
 	return error;
 }
 
-EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
+static int modify(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 {
 	struct qp *ours = qp_of(qp);
 
@@ -103,6 +104,15 @@ EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr
 	return error;
 }
 
+EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
+{
+	connection_changing(qp, attr, attr_mask);
+	int error = modify(qp, attr, attr_mask);
+
+	connection_changed(qp, attr, attr_mask, error);
+	return error;
+}
+
 EXPORTED int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask,
 			  struct ibv_qp_init_attr *init_attr)
 {
@@ -125,6 +135,7 @@ EXPORTED int ibv_destroy_qp(struct ibv_qp *qp)
 	struct qp *ours = qp_of(qp);
 	uint32_t qp_num = qp->qp_num;
 
+	connection_forget(qp->context, qp_num); // Afterwards its number may be another's.
 	hold_backlogs(ours, true);
 	if (ours)
 		object_set_hidden(&ours->object, true);

@@ -9,22 +9,6 @@
 
 #include "tell.h"
 
-static void forget(struct object *object)
-{
-	object_remove(object);
-	free(object);
-}
-
-static struct ibv_cq_ex *create_cq_ex(struct ibv_context *verbs, struct ibv_cq_init_attr_ex *wanted)
-{
-	struct ibv_cq_ex *cq = context_of(verbs)->create_cq_ex(verbs, wanted);
-
-	if (!cq)
-		tell_failure(
-			(struct failure){"ibv_create_cq", device_of(verbs), errno, .asked.max_recv_wr = wanted->cqe});
-	return cq;
-}
-
 // libibverbs tries other ways to the file when it is refused, and leaves the errno of the last.
 static int why_not_opened(const struct ibv_device *device, int error)
 {
@@ -47,7 +31,8 @@ struct context *context_opened(const struct ibv_device *device, struct ibv_conte
 	if (!verbs)
 		tell_failure((struct failure){"ibv_open_device", booked, .error = why_not_opened(device, saved_errno)});
 	if (context)
-		*context = (struct context){{KIND_CONTEXT, .forget = forget}, verbs, device, booked, .ops = verbs->ops};
+		*context = (struct context){
+			{KIND_CONTEXT, .forget = object_free}, verbs, device, booked, .ops = verbs->ops};
 	if (context && !object_add(&context->object, verbs, context->family)) {
 		free(context);
 		context = NULL;
@@ -55,10 +40,8 @@ struct context *context_opened(const struct ibv_device *device, struct ibv_conte
 	// These two are inline functions in the header, which call through the context.
 	if (context && verbs_get_ctx_op(verbs, create_qp_ex))
 		context->create_qp_ex = verbs_get_ctx(verbs)->create_qp_ex;
-	if (context && verbs_get_ctx_op(verbs, create_cq_ex)) {
+	if (context && verbs_get_ctx_op(verbs, create_cq_ex))
 		context->create_cq_ex = verbs_get_ctx(verbs)->create_cq_ex;
-		verbs_get_ctx(verbs)->create_cq_ex = create_cq_ex;
-	}
 	errno = saved_errno;
 	return context;
 }
@@ -73,7 +56,7 @@ EXPORTED int ibv_close_device(struct ibv_context *context)
 			while (!LIST_EMPTY(&ours->family[kind]))
 				LIST_FIRST(&ours->family[kind])->forget(LIST_FIRST(&ours->family[kind]));
 		context->ops = ours->ops; // The provider may use them as it closes.
-		forget(&ours->object);
+		object_free(&ours->object);
 	}
 	return real(context)->ibv_close_device(context);
 }
@@ -98,7 +81,7 @@ EXPORTED struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 	struct object *record = pd && ours ? malloc(sizeof(*record)) : NULL;
 
 	if (record) {
-		*record = (struct object){KIND_PD, .forget = forget};
+		*record = (struct object){KIND_PD, .forget = object_free};
 		if (!object_add(record, pd, ours->family))
 			free(record);
 	}

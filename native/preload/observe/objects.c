@@ -29,7 +29,7 @@ bool object_add(struct object *object, const void *address, struct objects famil
 	tables_lock();
 	for (struct entry *each = buckets[bucket]; each; each = each->next) {
 		if (each->address == address)
-			each->object = NULL; // It was freed in a way that we do not see.
+			each->object = NULL; // It has just been freed, or in a way that we do not see.
 		if (!each->address)
 			entry = each;
 	}
@@ -87,4 +87,10 @@ void object_remove(struct object *object)
 	object->entry->address = NULL;
 	LIST_REMOVE(object, link);
 	tables_unlock();
+}
+
+void object_free(struct object *object)
+{
+	object_remove(object);
+	free(object);
 }

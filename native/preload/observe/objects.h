@@ -5,7 +5,7 @@
 #include <sys/queue.h>
 
 // In the order in which a context that closes lets go of them.
-enum kind { KIND_QP, KIND_CQ, KIND_REGION, KIND_PD, KIND_CONTEXT, KINDS };
+enum kind { KIND_CONNECTION, KIND_QP, KIND_CQ, KIND_EXTENDED_CQ, KIND_REGION, KIND_PD, KIND_CONTEXT, KINDS };
 
 LIST_HEAD(objects, object);
 
@@ -26,3 +26,5 @@ void object_set_hidden(struct object *object, bool is_hidden);
 // Forgets it, or shows it again if the real one could not be freed. Gives `error` back, and leaves errno alone.
 int object_after_freeing(struct object *object, int error);
 void object_remove(struct object *object);
+// The `forget` of a record that holds nothing.
+void object_free(struct object *object);

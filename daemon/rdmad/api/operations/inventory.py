@@ -11,7 +11,7 @@ from rdmad.broker.device_view import device_view
 from rdmad.broker.records import BookedDevice, Booking
 from rdmad.monitor import holder_views
 from rdmad.monitor.census import Entry
-from rdmad.monitor.rehearsal import made_up_trace
+from rdmad.monitor.rehearsal import made_up_traces
 from rdmad.policy.rights import Standing
 from rdmad.protocol.base import ByName, Empty, NoParameters, Page
 from rdmad.protocol.devices import Device, DeviceQuery, Fault
@@ -117,7 +117,8 @@ async def inject_fault(service: Service, caller: Caller, fault: Fault) -> Empty:
     if fault.kind == "mad_flood" and fault.mgmt_class:
         await service.mads.flood(device, fault.port, fault.mgmt_class, fault.count, fault.source_lid)
     if fault.kind == "refuse":
-        service.monitor.add(made_up_trace(fault, device.name))
+        for trace, way in made_up_traces(fault, device):
+            service.monitor.add(trace, way)
     if fault.id or device.stall != stall_before:
         service.books.events.publish(
             Event(

@@ -1,18 +1,26 @@
 """Operations on jobs and incidents."""
 
+import heapq
+import time
+
 from rdmad.api import pages
 from rdmad.api.caller import Caller
 from rdmad.api.operations.table import Http, operation
 from rdmad.api.service import Service
 from rdmad.broker.processes import holder_name
+from rdmad.diagnosis import story
 from rdmad.monitor.history import Kept
 from rdmad.policy.rights import Standing
 from rdmad.protocol.base import Empty, Page
 from rdmad.protocol.errors import Conflict, Forbidden, NotFound
+from rdmad.protocol.identity import is_pattern
 from rdmad.protocol.incidents import Incident, IncidentQuery, Kind, RefusedCall
 from rdmad.protocol.jobs import ByJobId, Job, JobQuery
-from rdmad.protocol.traces import RootReport
+from rdmad.protocol.stories import Story
+from rdmad.protocol.traces import RootReport, address_text
 from rdmad.protocol.usage import SearchQuery
+
+MAX_PODS_IN_ONE_STORY = 64
 
 
 class JobSearch(JobQuery, SearchQuery):
@@ -48,17 +56,21 @@ async def _refresh(service: Service, caller: Caller) -> None:
     await caller.turn()
 
 
-def _find(service: Service, caller: Caller, text: str) -> Job | None:
-    """Users share a unit such as cron's. Whoever was refused in it may see the job, but not whose it now is."""
-    rights = caller.rights
+def _matches(service: Service, caller: Caller, text: str) -> list[Job]:
+    """Users share a unit such as cron's. Whoever had an incident in it may see the job, but not whose it now is."""
+    rights, hidden = caller.rights, {"name": "", "user": None, "uid": None, "first_exit": None}
     found = [
-        job if rights.may_see(job.uid) else job.model_copy(update={"name": "", "user": None, "uid": None})
+        job if rights.may_see(job.uid) else job.model_copy(update=hidden)
         for job in service.monitor.jobs.named(text)
         if rights.may_see(job.uid) or service.monitor.incidents.has_any(job.id, rights.uid)
     ]
-    if len(found) > 1:
+    if len(found) > (MAX_PODS_IN_ONE_STORY if is_pattern(text) else 1):
         raise Conflict(f"{len(found)} jobs fit {text}, such as {found[-1].id} and {found[-2].id}; give one's id")
-    return found[0] if found else None
+    return found
+
+
+def _not_found(caller: Caller, text: str) -> NotFound:
+    return NotFound(f"no job {text}{' of yours' * (not caller.rights.sees_all)} has been seen to use RDMA on this host")
 
 
 @operation("ListJobs", Http("GET", "/v1/jobs"), needs=Standing.USER)
@@ -82,22 +94,44 @@ async def list_jobs(service: Service, caller: Caller, query: JobSearch) -> JobPa
 async def get_job(service: Service, caller: Caller, which: ByJobId) -> Job:
     """Shows one job, live or ended."""
     await _refresh(service, caller)
-    if not (job := _find(service, caller, which.id)):
-        whose = "" if caller.rights.sees_all else " of yours"
-        raise NotFound(f"no job {which.id}{whose} has been seen to use RDMA on this host")
-    return job
+    if not (found := _matches(service, caller, which.id)):
+        raise _not_found(caller, which.id)
+    if len(found) > 1:
+        raise Conflict(f"{len(found)} jobs fit {which.id}; give one's id")
+    return found[0]
+
+
+@operation("GetStory", Http("GET", "/v1/jobs/{id}/story"), wrapper="story", needs=Standing.USER)
+async def get_story(service: Service, caller: Caller, which: ByJobId) -> Story:
+    """Tells what has befallen one job on this node, and what came first. The id may be a pattern of pods' names."""
+    monitor, rights = service.monitor, caller.rights
+    await monitor.transfers.read_counters()
+    await _refresh(service, caller)
+    if not (jobs := _matches(service, caller, which.id)):
+        raise _not_found(caller, which.id)
+    incidents = [
+        kept.item for job in jobs for kept in monitor.incidents.of_job(job.id) if rights.may_see(kept.item.uid)
+    ]
+    peers = [each for job in jobs for each in monitor.peers.of_job(job.id) if rights.may_see(each.uid)]
+    ports = [port for device in service.broker.devices.by_id.values() for port in device.ports.values()]
+    addresses = [address_text(None, port.lid) for port in ports]
+    addresses += [address_text(gid.address, 0) for port in ports for gid in port.gids]
+    findings, status = service.health.findings(rights).findings, service.status.view(rights)
+    return story.tell(jobs, incidents, peers, status, findings, filter(None, addresses), time.time())
 
 
 async def _incidents(service: Service, caller: Caller, query: IncidentSearch, kind: Kind | None) -> object:
-    job = _find(service, caller, query.job) if query.job else None
+    ids = [job.id for job in _matches(service, caller, query.job)] if query.job else []
+    groups = [service.monitor.incidents.of_job(each) for each in ids] or [service.monitor.incidents.of_job(query.job)]
 
     def keep(kept: Kept[Incident]) -> bool:
         incident = kept.item
-        return kind in (None, incident.kind) and incident.time >= query.since and caller.rights.may_see(incident.uid)
+        is_shown = incident.kind == "node" or caller.rights.may_see(incident.uid)
+        return kind in (None, incident.kind) and incident.time >= query.since and is_shown
 
     return await pages.searched(
         caller,
-        service.monitor.incidents.of_job(job.id if job else query.job),
+        heapq.merge(*groups, key=lambda kept: kept.serial),
         query,
         lambda kept: dict(kept.item),
         keep,
@@ -125,5 +159,5 @@ async def report_from_root(service: Service, caller: Caller, report: RootReport)
         raise Forbidden("only root may report what the kernel has refused")
     service.root.on_report(report, holder_name(caller.peer.pid), caller.is_gone)
     for trace in report.traces:
-        service.monitor.add(trace)
+        service.monitor.add(trace, await service.monitor.transfers.way_of(trace))
     return Empty()

@@ -40,7 +40,7 @@ async def run_join(service: Service, caller: Caller, start: RunStart) -> RunLeas
     """For `rdmactl run`: starts the caller's books anew, until this socket closes. It sees to its memlock limit."""
     holder = await caller.process(service, fresh=True)
     caller.run = service.broker.runs.start(holder, start.run)
-    service.monitor.add(own_reports.arrival(holder))
+    service.monitor.note_success(own_reports.arrival(holder.pid, holder.uid, holder.facts), preloaded=True)
     return service.broker.runs.lease(caller.run)
 
 
@@ -79,9 +79,14 @@ async def run_report(service: Service, caller: Caller, changes: RunChanges) -> R
 async def run_failed(service: Service, caller: Caller, failure: RunFailure) -> RunLine:
     """For `rdmactl run`: records a call of the caller's that has failed, and gives its cause and its fix."""
     holder = await caller.process(service, fresh=True)
+    if failure.handled and failure.path:
+        retried = own_reports.arrival(holder.pid, holder.uid, holder.facts).model_copy(update={"path": failure.path})
+        service.monitor.incidents.note_success(retried)
+        return RunLine(line="")
     if failure.handled:
         service.monitor.incidents.note_report(holder, failure.call.removeprefix("ibv_"), failure.errno)
         return RunLine(line="")
     over_quota = _live_run(caller).last_refusal if failure.met_quota else None
     trace = await own_reports.trace_of(failure, holder, service.broker.devices.named(failure.device))
-    return RunLine(line=service.monitor.add_own(trace, over_quota, could_be_elastic=failure.elastic))
+    way = await service.monitor.transfers.way_of(trace)
+    return RunLine(line=service.monitor.add_own(trace, over_quota, way, could_be_elastic=failure.elastic))

@@ -58,13 +58,6 @@ async def _expectations(config: Config, sysfs: Path | None) -> str:
     return expectations.as_config(await evidence.from_host(config, sysfs))
 
 
-async def _examine_job(job_id: str) -> _Outcome:
-    from rdmad.cli.doctor import story
-
-    job, lines, findings = await story.of_job(job_id)
-    return _Outcome(findings, f"job {job.id}", "the daemon", [*lines, ""], {"job": job.model_dump()})
-
-
 def _give_up(why: str, as_json: bool) -> NoReturn:
     if as_json:
         print_json({"result": "unknown", "error": why, "findings": []})
@@ -82,6 +75,10 @@ def _give_up(why: str, as_json: bool) -> NoReturn:
 )
 @click.option("--sysfs", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Examine a captured tree.")
 @click.option("--job", metavar="ID", help="Tell one job's story, even after it has ended. Such as slurm:106.")
+@click.option(
+    "--nodes", metavar="NODESET", help="With --job: ask these nodes, and name the one at fault. Such as gpu[01-64]."
+)
+@click.option("--via", metavar="COMMAND", help="With --nodes: what runs a command on {node}. Default: ssh.")
 @click.option("--expectations", is_flag=True, help="Print the config that expects the ports that work now.")
 @json_option
 def doctor(
@@ -90,6 +87,8 @@ def doctor(
     interval: float,
     sysfs: Path | None,
     job: str | None,
+    nodes: str | None,
+    via: str | None,
     expectations: bool,
     as_json: bool,
 ) -> None:
@@ -99,6 +98,8 @@ def doctor(
     """
     if job is not None and sysfs:
         raise click.UsageError("--job asks the daemon, so it cannot go with --sysfs")
+    if (nodes is not None and job is None) or (via is not None and nodes is None):
+        raise click.UsageError("--nodes needs --job, and --via needs --nodes")
     if expectations and (job is not None or as_json):
         raise click.UsageError("--expectations prints a config, so it cannot go with --job or --json")
     from rdmad.diagnosis.runner import require_known  # It loads every check, which no other command needs.
@@ -110,11 +111,16 @@ def doctor(
         if expectations:
             click.echo(asyncio.run(asyncio.wait_for(_expectations(config, sysfs), DEADLINE_SECONDS)))
             return
-        examining = _examine_host(config, sysfs, interval) if job is None else _examine_job(job)
-        outcome = asyncio.run(asyncio.wait_for(examining, DEADLINE_SECONDS + interval))
+        settings = config.doctor.model_copy(update={"ignore": ignored})
+        if job is not None:
+            from rdmad.cli.doctor.job import tell, tell_of_nodes
+
+            tell(job, settings, DEADLINE_SECONDS, as_json) if nodes is None else tell_of_nodes(job, nodes, via, as_json)
+            return
+        outcome = asyncio.run(asyncio.wait_for(_examine_host(config, sysfs, interval), DEADLINE_SECONDS + interval))
     except (ConfigError, Error, OSError, ValueError) as error:
         _give_up(str(error) or "the host did not answer in time", as_json)
-    findings = adjusted(outcome.findings, config.doctor.model_copy(update={"ignore": ignored}))
+    findings = adjusted(outcome.findings, settings)
     result, passed_over = findings[0].severity if findings else "ok", len(outcome.findings) - len(findings)
     findings = with_few_refusals(findings)
     if as_json:

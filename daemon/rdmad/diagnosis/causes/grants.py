@@ -41,11 +41,6 @@ CAUSES = [
         "Check the driver and firmware. The daemon probes again by itself.",
     ),
     Cause(
-        Reason.PORT_DOWN,
-        "The port went down, or no port is active and has an address.",
-        "Check the link, and the subnet manager (InfiniBand) or the interface's IP address (RoCE).",
-    ),
-    Cause(
         Reason.NO_DEVICE,
         "The device is absent or was removed, or rdmad may not use it.",
         "Run `rdmactl devices`, which says why a device gets no grants: it is unsupported, excluded or in "

@@ -3,6 +3,7 @@
 import errno
 
 from rdmad.diagnosis import advice
+from rdmad.diagnosis.causes import connections
 from rdmad.diagnosis.causes.cause import Cause, Evidence, Failure, declare
 from rdmad.protocol.reasons import Reason
 from rdmad.protocol.text import size_text
@@ -10,6 +11,7 @@ from rdmad.protocol.traces import OwnLimits, Queues
 
 UNKNOWN = "unknown"
 OR_RUN = " Or start it with `rdmactl run`."
+UNLESS_UCX = " That cannot help if it uses UCX, whose depth is UCX_RC_TX_QUEUE_LEN."
 # A QP this shallow is made only to find the inline limit, as libfabric does.
 PROBING_DEPTH = 1
 # A QP maps two rings, and a third mapping may come from malloc. Those that it had made are gone again when it fails.
@@ -99,7 +101,9 @@ def _device_limit(failure: Failure) -> Evidence | None:
     for name, wanted, most in limits.get(trace.call, []) if trace.errno in _ERRNOS_OF_SIZE else ():
         if wanted > most > 0:
             fix = f"Have the program ask for at most {most}. `ibv_devinfo -v` lists the device's limits."
-            fix += OR_RUN * (name == "max_qp_wr" or trace.call == "ibv_create_cq")
+            if trace.call == "ibv_create_cq":
+                fix += f" If it uses libfabric, as MPICH does, lower FI_UNIVERSE_SIZE.{OR_RUN}"
+            fix += (OR_RUN + UNLESS_UCX) * (name == "max_qp_wr" and asked.is_rc)
             return Evidence(f"It asked for {wanted}, and the device's {name} is {most}.", fix, name, most)
     return None
 
@@ -118,7 +122,7 @@ def _inline_unsupported(failure: Failure) -> Evidence | None:
         return None
     words = f"It asked for {asked.inline} bytes of inline data, and the device takes {most_bytes}."
     fix = f"Have the program ask for at most {most_bytes} inline bytes."
-    fix += f" Or start it with `rdmactl run --inline {asked.inline}`."
+    fix += f" Or start it with `rdmactl run --inline {asked.inline}`." * asked.is_rc
     return Evidence(words, fix, "max_inline_data", most_bytes)
 
 
@@ -205,16 +209,26 @@ def _device_denied(failure: Failure) -> Evidence | None:
     return Evidence("The mode of the device's file in /dev/infiniband keeps this user out.", fix)
 
 
+# It takes a look at a live job to find this one.
+CAUSES.append(
+    Cause(
+        "provider_missing",
+        "The job has no libibverbs, or no provider for the device.",
+        "Install rdma-core in the job's image: libibverbs1 and ibverbs-providers on Debian, libibverbs on RHEL.",
+    )
+)
+
+
 @declare(
     CAUSES,
     UNKNOWN,
-    "A call failed for want of memory or room, and met no limit that rdmad can see.",
+    "A call failed for want of memory or room, or a connection failed, and rdmad cannot see why.",
     "Check the host's free memory, the program's `ulimit -v`, its cgroup's memory limit, and dmesg.",
 )
 def _unknown(failure: Failure) -> Evidence | None:
     trace = failure.trace
     if trace.errno not in (errno.ENOMEM, errno.ENOSPC) or not _is_needed(failure):
-        return None
+        return connections.unexplained(failure)
     if trace.pid is None:
         return Evidence("They came too fast to be looked at one by one.", "See this user's other refusals.")
     return Evidence("It met no limit that rdmad can see.")

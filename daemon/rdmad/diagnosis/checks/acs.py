@@ -25,8 +25,12 @@ def _rule(node: Snapshot) -> Iterator[Finding]:
         raise CannotCheck("only root can read the bridges' settings, and rdmad-root has not")
     for name, bridges in on_the_way.items():
         if found := sorted(bridges.intersection(redirecting)):
-            text = f"Traffic between it and a GPU goes round by the CPU, since ACS is on at {some_of(found)}."
-            fix = f"Unless VMs need it, turn ACS off in the BIOS, or: setpci -s {found[0]} ECAP_ACS+0x6.w=0000"
+            text = (
+                f"Traffic between it and a GPU goes round by the CPU, since ACS is on at {some_of(found)}. "
+                "That is slow, and jobs that use GPUDirect can die of a local protection error."
+            )
+            each = " ".join(f"-s {bridge} ECAP_ACS+0x6.w=0000" for bridge in found)
+            fix = f"Unless VMs need it, turn ACS off in the BIOS, or: setpci {each}"
             yield Finding("acs_enabled", "warning", name, text, fix)
 
 

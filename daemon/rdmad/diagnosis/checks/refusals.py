@@ -21,7 +21,8 @@ def who_was_refused(refused: Incident) -> str:
 def refusals(calls: Iterable[Incident], now: float) -> Iterator[Finding]:
     """One for each job, program, call and cause. They are warnings, since one job's trouble must not drain a node."""
     groups: dict[tuple[object, ...], list[Incident]] = defaultdict(list)
-    unhandled = sorted((each for each in calls if not each.handled), key=lambda each: each.time, reverse=True)
+    unhandled = [each for each in calls if each.kind == "refused" and not each.handled]
+    unhandled.sort(key=lambda each: each.time, reverse=True)
     # Those that were only counted came with many that have names. If all of these went on, they did too.
     in_trouble = {each.uid for each in unhandled if each.pid}
     for each in unhandled:

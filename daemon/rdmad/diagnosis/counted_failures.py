@@ -1,0 +1,47 @@
+"""The failed transfers that a port's hw_counters show. The names are mlx5's and Soft-RoCE's."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rdmad.diagnosis.causes.connections import Status
+
+# Each rise of one of these is a QP that has failed.
+_FATAL = {
+    "req_transport_retries_exceeded": Status.TRANSPORT_RETRY_COUNTER_EXCEEDED,
+    "retry_exceeded_err": Status.TRANSPORT_RETRY_COUNTER_EXCEEDED,
+    "req_rnr_retries_exceeded": Status.RNR_RETRY_COUNTER_EXCEEDED,
+    "retry_rnr_exceeded_err": Status.RNR_RETRY_COUNTER_EXCEEDED,
+    "req_remote_access_errors": Status.REMOTE_ACCESS_ERROR,
+    "req_remote_invalid_request": Status.REMOTE_INVALID_REQUEST,
+}
+_FAILED, _FLUSHED, _TIMEOUTS = "req_cqe_error", "req_cqe_flush_error", "local_ack_timeout_err"
+_RESENT, _RECEIVED = "completer_retry_err", "rcvd_pkts"
+MIN_RESENDS, MIN_SILENCE_SECONDS = 2, 3
+
+NAMES = (*_FATAL, _FAILED, _FLUSHED, _TIMEOUTS, _RESENT, _RECEIVED)
+
+
+class CountedFailure(NamedTuple):
+    status: Status
+    qps: int
+    words: str
+    is_fatal: bool  # The counter means just that.
+
+
+def failures_in(rises: Counter[str], seconds: float) -> Iterator[CountedFailure]:
+    fatal = [name for name in _FATAL if rises[name]]
+    for name in fatal:
+        yield CountedFailure(_FATAL[name], rises[name], f"{name} rose by {rises[name]}", True)
+    if fatal:
+        return
+    # Older firmware does not count retries that run out.
+    if (failed := rises[_FAILED] - rises[_FLUSHED]) > 0:
+        timeouts = rises[_TIMEOUTS]
+        words = f"{_FAILED} rose by {rises[_FAILED]}" + f", and {_TIMEOUTS} by {timeouts}" * bool(timeouts)
+        status = Status.TRANSPORT_RETRY_COUNTER_EXCEEDED if timeouts else Status.GENERAL_ERROR
+        yield CountedFailure(status, failed, words, False)
+    # With the usual retry_cnt of 7, Soft-RoCE tries for ever.
+    if rises[_RESENT] >= MIN_RESENDS and not rises[_RECEIVED] and seconds >= MIN_SILENCE_SECONDS:
+        words = f"{_RESENT} rose by {rises[_RESENT]}, and no packet came for {seconds:.0f} s"
+        yield CountedFailure(Status.TRANSPORT_RETRY_COUNTER_EXCEEDED, 1, words, False)
