@@ -1,6 +1,6 @@
 """python -m benchmarks.history [REFUSALS]
 
-Floods a daemon with ended jobs and refusals as rdmad-root would report them, and checks its bounds. It needs root.
+Floods a daemon with jobs, incidents and peers as rdmad-root would report them, and checks its bounds. It needs root.
 """
 
 import sys
@@ -29,7 +29,14 @@ def _trace(number: int, count: int) -> dict[str, object]:
         "cgroup": cgroup,
         "vouched_cgroups": [cgroup],
     }
-    return who | {"time": time.time(), "device": "sim0", "call": "ibv_reg_mr", "errno": "ENOMEM", "pinning": PINNING}
+    who |= {"time": time.time(), "device": "sim0"}
+    path = {"port": 1, "gid_index": 0, "peer_gid": f"::ffff:10.0.{number >> 8 & 255}.{number & 255}", "mtu": 4096}
+    match number % 10:
+        case 0:
+            return who | {"call": "ibv_modify_qp", "path": path, "count": 100}
+        case 1:
+            return who | {"call": "ibv_poll_cq", "path": path, "status": 12}
+    return who | {"call": "ibv_reg_mr", "errno": "ENOMEM", "pinning": PINNING}
 
 
 def _scrape(daemon: Daemon) -> tuple[int, float]:
@@ -51,12 +58,12 @@ def main(count: int) -> None:
             traces = [_trace(number, count) for number in range(first, min(first + MAX_TRACES_IN_ONE_REPORT, count))]
             root.call("ReportFromRoot", tracing={"is_on": True, "detail": "a benchmark"}, traces=traces)
         rate = count / (time.monotonic() - started)
-        kept = [daemon.get(f"/v1/{path}limit=1")["total"] for path in ("jobs?state=ended&", "refusals?")]
+        kept = [daemon.get(f"/v1/{path}limit=1")["total"] for path in ("jobs?state=ended&", "incidents?")]
         growth_bytes = daemon.metric("rdmad_process_resident_memory_bytes") - before_bytes
         file_bytes = sum(each.stat().st_size for each in Path(daemon.folder).glob("history.*"))
         scrape_bytes, scrape_ms = _scrape(daemon)
         print(f"{daemon.metric('rdmad_refusals_total'):.0f} refusals of {JOBS} jobs, at {rate:.0f} a second")
-        print(f"Kept: {kept[0]} ended jobs and {kept[1]} refusals, in {file_bytes / 2**20:.1f} MiB of files")
+        print(f"Kept: {kept[0]} ended jobs and {kept[1]} incidents, in {file_bytes / 2**20:.1f} MiB of files")
         print(f"The daemon grew by {growth_bytes / 2**20:.1f} MiB")
         print(f"A scrape has {scrape_bytes} bytes, and takes {scrape_ms / before_ms:.2f} times as long as before")
     if growth_bytes > MAX_GROWTH_BYTES or file_bytes > MAX_FILE_BYTES or scrape_bytes > MAX_SCRAPE_BYTES:

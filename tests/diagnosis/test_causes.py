@@ -2,8 +2,9 @@ from errno import errorcode
 
 import pytest
 
-from rdmad.diagnosis.causes.cause import DeviceLimits, Failure
+from rdmad.diagnosis.causes.cause import DeviceLimits, Failure, Way
 from rdmad.diagnosis.classifier import call_of, classify, detail_of, refusal_of
+from rdmad.protocol.devices import Gid, Port
 from rdmad.protocol.traces import Trace
 
 DEVICE = DeviceLimits(max_qp=100, max_qp_wr=1000, max_cqe=2000, max_srq_wr=3000, max_sge=4, max_inline=64, qps=7)
@@ -49,6 +50,43 @@ def test_a_cause_is_named_only_where_the_evidence_shows_it(call, errno, evidence
 def test_a_full_device_and_one_whose_limits_are_not_known():
     assert cause("create_qp", "ENOMEM", {}, DEVICE._replace(qps=100)).cause.name == "qp_count"
     assert cause("create_qp", "EINVAL", {"queues": {"send_wr": 1 << 30, "inline": 999}}, DeviceLimits()) is None
+
+
+def test_run_is_advised_only_where_it_can_help_and_a_cq_names_libfabrics_setting():
+    rc, other = (
+        cause("create_qp", "EINVAL", {"queues": {"send_wr": 1001, "is_rc": each}}).fix for each in (True, False)
+    )
+    assert "rdmactl run" in rc and "cannot help if it uses UCX" in rc and "rdmactl run" not in other
+    assert "FI_UNIVERSE_SIZE" in cause("create_cq", "EINVAL", {"queues": {"recv_wr": 2001}}).fix
+
+
+GIDS = [Gid(index=0, address="fe80::1", type="roce_v2"), Gid(index=3, address="::ffff:10.0.0.1", type="roce_v2")]
+WAY = Way(Port(number=1, state="active", link_layer="ethernet", mtu=1024, gids=GIDS), sees_all_gids=True)
+SPENT = {"call": "ibv_poll_cq", "status": 12}
+
+
+@pytest.mark.parametrize(
+    ("facts", "path", "way", "expected"),
+    [
+        ({"errno": "ENODATA"}, {"gid_index": 7}, {}, ("gid_unusable", True)),
+        ({"errno": "ENODEV"}, {"gid_index": 5}, {"foreign_gids": {5}}, ("gid_unusable", True)),
+        ({"errno": "EINVAL"}, {"gid_index": 5}, {"sees_all_gids": False}, ("unknown", True)),
+        ({"errno": "ENETUNREACH"}, {}, {"is_down": True, "has_route": False}, ("port_down", True)),
+        ({"errno": "ETIMEDOUT"}, {}, {"has_route": False}, ("no_route", False)),
+        (SPENT, {"gid_index": 0, "peer_gid": "fe80::2"}, {"connected_seconds": 30}, ("gid_unusable", False)),
+        (SPENT, {"gid_index": 0, "peer_gid": "fe80::2"}, {"connected_seconds": 900}, ("peer_unreachable", True)),
+        (SPENT, {"mtu": 4096}, {}, ("mtu_mismatch", True)),
+        (SPENT | {"status": 5}, {}, {}, None),
+        ({"call": "ibv_create_ah", "errno": "EINVAL"}, {"peer_gid": "::ffff:10.0.0.1"}, {}, None),
+        ({"call": "rdma_connect", "errno": "ECONNREFUSED", "status": 28}, {}, {}, None),
+        ({"call": "rdma_resolve_addr", "errno": "ENODEV"}, {"peer_gid": "::ffff:127.0.0.1"}, {}, None),
+    ],
+)
+def test_why_a_connection_failed(facts, path, way, expected):
+    path = {"port": 1, "gid_index": 3, "peer_gid": "::ffff:10.0.0.2"} | path
+    trace = Trace.model_validate({"time": 0, "uid": 0, "call": "ibv_modify_qp", "path": path} | facts)
+    found = classify(Failure(trace, way=WAY._replace(**way)))
+    assert (found and (found.cause.name, found.evidence.certain)) == expected
 
 
 def test_a_hard_limit_with_room_is_pointed_out():

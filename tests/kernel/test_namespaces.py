@@ -4,17 +4,19 @@ import asyncio
 import contextlib
 import ctypes
 import subprocess
+from ipaddress import ip_address
 
 import pytest
 
 from rdmad.client.rdma.path import RdmaPath
 from rdmad.devices import scanner
-from rdmad.host import sysfs
+from rdmad.host import networks, sysfs
 from tests.support import links
 from tests.support.bench import Bench
 from tests.support.daemon import eventually
 from tests.support.holders import Forked
 from tests.support.pairs import exchange, pair, spy, until
+from tests.support.unmodified import running
 
 CLONE_NEWNET = 0x4000_0000
 
@@ -89,3 +91,19 @@ async def test_a_veth_has_no_gid_read_and_an_address_on_the_port_shows_at_once(i
         task.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await task
+
+
+def test_another_namespaces_addresses_and_routes_are_read_with_no_privilege(in_guest):
+    script = (
+        "ip link add d0 type dummy; ip link set d0 up; ip address add 10.7.0.2/24 dev d0; "
+        "ip address add fd00::2/64 dev d0 nodad; ip route add 10.8.0.0/16 via 10.7.0.1; echo; read -r line"
+    )
+    with running("unshare", "--net", "sh", "-c", script) as pod:
+        pod.stdout.readline()
+        network = networks.network_of(pod.pid)
+    assert {"10.7.0.2", "fd00::2"} <= set(map(str, network.addresses))
+    routed = [
+        any(ip_address(peer) in each for each in network.routes)
+        for peer in ("10.8.1.1", "fd00::9", "10.9.0.1", "fd01::9")
+    ]
+    assert (routed, networks.network_of(pod.pid)) == ([True, True, False, False], None)

@@ -12,10 +12,12 @@ import pytest
 from rdmad.broker.root_link import RootLink
 from rdmad.diagnosis.checks import refusals as refusals_check
 from rdmad.host.history_file import HistoryFile
-from rdmad.monitor import history, incidents, jobs
+from rdmad.monitor import history, incidents, jobs, peers
 from rdmad.monitor.monitor import Monitor
 from rdmad.policy.steady_clock import SteadyClock
-from rdmad.protocol.traces import Trace
+from rdmad.protocol.incidents import Incident
+from rdmad.protocol.jobs import Peer
+from rdmad.protocol.traces import QpPath, Trace
 from tests.support.bench import Bench
 from tests.support.pairs import until
 
@@ -281,3 +283,20 @@ async def test_processes_that_were_only_counted_give_no_finding_if_the_named_one
         assert subjects() == {"slurm:1", "uid:0"}
         monitor.incidents.note_report(Bench().holder(1), "register", errno.ENOMEM)
         assert subjects() == set()
+
+
+async def test_ten_times_the_peers_and_incidents_that_are_kept_stay_within_the_bounds(tmp_path, monkeypatch):
+    for module, name in ((peers, "MAX_PEERS"), (incidents, "MAX_INCIDENTS")):
+        monkeypatch.setattr(module, name, 600)
+    async with monitoring(tmp_path) as monitor:
+        for number in range(6000):
+            path = QpPath(port=1, peer_lid=number % 1000 + 1)
+            facts = {"call": "ibv_modify_qp", "errno": None, "path": path, "count": 100}
+            monitor.add(connected := refusal(1, job=number // 1000).model_copy(update=facts))
+            monitor.add(connected.model_copy(update={"call": "ibv_poll_cq", "status": 12}))
+        last = list(monitor.peers.of_job("slurm:5"))
+        assert (len(last), sum(each.qps for each in last)) == (peers.MAX_PEERS_OF_ONE_JOB + 1, 100_000)
+    async with monitoring(tmp_path) as monitor:
+        assert [len(monitor.history.loaded(model)) for model in (Peer, Incident)] == [600, 600]
+        assert list(monitor.peers.of_job("slurm:5")) == last
+        assert next(iter(monitor.incidents.of_job("slurm:5"))).item.peer == "LID 1"

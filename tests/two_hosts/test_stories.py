@@ -125,12 +125,16 @@ def test_a_healthy_job_has_its_peers_and_no_incident(hosts):
 
 
 def test_a_gid_of_another_family_at_one_end(hosts, across):
-    name, status = pair(hosts, f"{WRITE_BW} -x 0", f"{WRITE_BW} -x 1")
-    story = story_of(hosts[0], name, "gid_unusable")
-    assert (status, story["verdict"], "is IPv6, and the peer's address is not" in story["detail"]) == (1, "failed", True)
+    """Only the server gets as far as to connect its QP."""
+    pingpong = "ibv_rc_pingpong -n 5 -g"
+    name, _ = pair(hosts, f"{pingpong} 0", f"{pingpong} 1")
+    assert "Have the peer use its own IPv4" in story_of(hosts[1], name, "gid_unusable")["fix"]
     assert across(name)["culprit"] == "n1"
+    name, _ = pair(hosts, f"{pingpong} 1", f"{pingpong} 0")
+    story = story_of(hosts[1], name, "gid_unusable")
+    assert (story["verdict"], across(name)["culprit"]) == ("failed", "n2")
     index = re.search(r"NCCL_IB_GID_INDEX=(\d+)", story["fix"])[1]
-    assert pair(hosts, f"{WRITE_BW} -x {index}", f"{WRITE_BW} -x 1")[1] == 0
+    assert pair(hosts, f"{pingpong} 1", f"{pingpong} {index}")[1] == 0
 
 
 def test_no_grh(hosts):
@@ -164,7 +168,9 @@ def test_a_rail_that_does_not_reach_the_peer(hosts, address, cause):
 
 def test_a_failure_that_is_tried_again_with_success_is_handled(hosts):
     near, client = hosts[0], under_run(f"{WRITE_BW} -x 1", "--ride-out", 60)
-    with changed([near], "tc qdisc add dev net0 root netem loss 100%; ip neigh flush dev net0", "tc qdisc del dev net0 root"):
+    with changed(
+        [near], "tc qdisc add dev net0 root netem loss 100%; ip neigh flush dev net0", "tc qdisc del dev net0 root"
+    ):
         hosts[1].ask("sh", "ip neigh replace 192.0.2.1 lladdr 02:00:00:00:00:01 dev net0 nud reachable")
         name = begin_pair(hosts, client, f"{WRITE_BW} -x 1")
         story_of(near, name, "peer_unreachable")
@@ -224,7 +230,10 @@ def test_a_live_pod_that_has_no_libibverbs_and_no_device(hosts):
         return story["verdict"], [each["cause"] for each in story["incidents"]]
 
     assert causes() == ("suspect", ["provider_missing", "device_denied"])
-    near.ask("sh", "cd /tmp/image && mkdir -p usr/lib dev && cp -a /usr/lib/*/libibverbs* usr/lib && cp -a /dev/infiniband dev")
+    near.ask(
+        "sh",
+        "cd /tmp/image && mkdir -p usr/lib dev && cp -a /usr/lib/*/libibverbs* usr/lib && cp -a /dev/infiniband dev",
+    )
     assert causes() == ("nothing_seen", [])
     near.ask("finish", "pod", True)
 
@@ -267,4 +276,4 @@ def test_a_link_that_drops_for_2_s_at_one_end_is_told_after_a_restart(hosts, acr
     assert (first["device"], first["port"]) == ("rxe0", 1) and 0 < first["first_time"] - dropped_at < 2
     assert across(name)["culprit"] == "n2"
     assert "port_down: this node\n  rxe0/1 went down." in far.ask("rdmactl", "incidents", "--since", "10m")[1]
-    far.ask("rdmactl", "health", "--clear")
+    far.ask("rdmactl", "health", "--clear", "all")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rdmad.diagnosis import advice
 from rdmad.diagnosis.check import some_of
-from rdmad.diagnosis.story import PORT_LAG_SECONDS, exit_text, is_violent
+from rdmad.diagnosis.story import CRASHES, PORT_LAG_SECONDS, exit_text, is_violent
 from rdmad.protocol.incidents import Incident
 from rdmad.protocol.jobs import Exit
 from rdmad.protocol.reasons import Reason
@@ -170,16 +170,22 @@ def _differing_mtus(job: _Job) -> _Finding | None:
 
 
 def _first_death(job: _Job) -> _Finding | None:
-    node, *others = job.troubled
+    """A process that exits or aborts may only have tired of waiting for one that hangs."""
+    early = [each for each in job.troubled if min(each.times) <= job.began_at + CLOCK_SECONDS]
+    crashed = [each for each in early if not each.first and each.ended and each.ended.signal in CRASHES]
+    node = crashed[0] if len(crashed) == 1 else early[0]
     if node.first or not node.ended:
         return None
-    is_missed = any(node.name in complaint.targets for _, complaint in job.complaints())
     # A launcher asks the rest to stop, so those deaths are effects however soon they come.
-    rivals = (each for each in others if each.incidents or not (each.ended and each.ended.signal == "SIGTERM"))
-    if any(min(each.times) <= job.began_at + CLOCK_SECONDS for each in rivals):
+    rivals = [each for each in early if each.incidents or not (each.ended and each.ended.signal == "SIGTERM")]
+    if len(crashed) != 1 and any(each is not node for each in rivals):
         return None
+    is_missed = any(node.name in complaint.targets for _, complaint in job.complaints())
+    gave_up = [
+        each for each in job.troubled if not each.incidents and each.ended and each.ended.signal in (None, "SIGABRT")
+    ]
+    is_sure = (is_violent(node.ended) or (is_missed and gave_up == [node])) and not job.blind and not job.outlived
     detail = f"On {node.name}, {exit_text(node.ended)} before anything was seen to fail elsewhere."
-    is_sure = (is_violent(node.ended) or is_missed) and not job.blind and not job.outlived
     return _Finding(node.name if is_sure else None, detail, node.story.fix)
 
 

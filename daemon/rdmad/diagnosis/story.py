@@ -20,12 +20,12 @@ PORT_LAG_SECONDS = 3
 # A process that dies of a failed transfer is gone before the counters are read.
 COUNTER_LAG_SECONDS = 1
 
-_CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
+CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
 
 
 def is_violent(ended: Exit) -> bool:
     """A program that has met an error exits or aborts, and one that is asked to stop gets SIGTERM."""
-    return ended.signal in ("SIGKILL", *_CRASHES)
+    return ended.signal in ("SIGKILL", *CRASHES)
 
 
 def exit_text(ended: Exit) -> str:

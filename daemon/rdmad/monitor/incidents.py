@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from rdmad.broker.events import Events
@@ -258,7 +259,8 @@ class Incidents:
         self._by_job.setdefault(incident.job, {})[kept.serial] = kept
         (group := self._by_job_and_user.setdefault((incident.job, incident.uid), {}))[kept.serial] = kept
         if len(group) > MAX_INCIDENTS_OF_ONE_JOB:
-            self._forget(self._table.pop(next(iter(group))))
+            # When a switch fails, the first of all that follow is the one that matters.
+            self._forget(self._table.pop(next(islice(group, MAX_INCIDENTS_OF_ONE_JOB // 10, None))))
         if evicted := self._table.put(incident.uid, kept.serial, kept):
             self._forget(evicted)
 

@@ -1,6 +1,8 @@
 """What has befallen a job, on one node and across many."""
 
+import re
 from typing import Literal
+from urllib.parse import quote, unquote
 
 from pydantic import Field
 
@@ -8,9 +10,19 @@ from rdmad.protocol.base import Output
 from rdmad.protocol.incidents import Incident
 from rdmad.protocol.jobs import Exit, Job, Peer
 
-QUOTED = "quoted:"  # Ahead of a job's id that is percent-encoded, for a remote shell.
+_QUOTED = "quoted:"
 
 Verdict = Literal["failed", "suspect", "nothing_seen"]
+
+
+def quoted(job_id: str) -> str:
+    """ssh has a shell read its arguments once more, and srun does not. So the id must mean the same to both."""
+    is_plain = re.fullmatch(r"\w[\w.:@/-]*", job_id, re.ASCII) and not job_id.startswith(_QUOTED)
+    return job_id if is_plain else _QUOTED + quote(job_id, safe=":/")
+
+
+def unquoted(word: str) -> str:
+    return unquote(word.removeprefix(_QUOTED)) if word.startswith(_QUOTED) else word
 
 
 class Story(Output):

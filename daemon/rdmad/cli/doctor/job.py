@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import time
-from urllib.parse import unquote
 
 import click
 
@@ -13,7 +12,7 @@ from rdmad.config.settings import Doctor
 from rdmad.diagnosis.checks.refusals import refusals, with_few_refusals
 from rdmad.diagnosis.findings import adjusted
 from rdmad.protocol.errors import NotFound
-from rdmad.protocol.stories import QUOTED
+from rdmad.protocol.stories import unquoted
 from rdmad.protocol.text import printable
 
 
@@ -29,9 +28,8 @@ def tell_of_nodes(job_id: str, nodes: str, via: str | None, as_json: bool) -> No
 
 
 def tell(job_id: str, settings: Doctor, deadline_seconds: float, as_json: bool) -> None:
-    job_id = unquote(job_id.removeprefix(QUOTED)) if job_id.startswith(QUOTED) else job_id
     try:
-        story = asyncio.run(asyncio.wait_for(stories.of_job(job_id), deadline_seconds))
+        story = asyncio.run(asyncio.wait_for(stories.of_job(unquoted(job_id)), deadline_seconds))
     except NotFound as error:
         if as_json:
             print_json({"result": "unknown", "verdict": "nothing_seen", "error": str(error), "findings": []})

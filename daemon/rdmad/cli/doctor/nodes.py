@@ -8,7 +8,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
 
 from ClusterShell.Event import EventHandler
 from ClusterShell.NodeSet import NodeSet, NodeSetException
@@ -18,7 +17,7 @@ from rich.text import Text
 
 from rdmad.cli.doctor.story import opening
 from rdmad.diagnosis.blame import Answer, Told
-from rdmad.protocol.stories import QUOTED, Blame, NodeVerdict, Story
+from rdmad.protocol.stories import Blame, NodeVerdict, Story, quoted
 
 DEFAULT_VIA = "ssh -o BatchMode=yes -o ConnectTimeout=10 {node}"
 MAX_NODES = 4096
@@ -46,9 +45,8 @@ def node_names(text: str) -> list[str]:
 
 
 def remote_command(via: str, node: str, job_id: str) -> list[str]:
-    """ssh has a shell read its arguments once more, and srun does not. So the id must mean the same to both."""
-    word = job_id if re.fullmatch(r"\w[\w.:@/-]*", job_id, re.ASCII) else QUOTED + quote(job_id, safe=":/")
-    return [*(each.replace("{node}", node) for each in shlex.split(via)), "rdmactl", "doctor", "--job", word, "--json"]
+    shell = (each.replace("{node}", node) for each in shlex.split(via))
+    return [*shell, "rdmactl", "doctor", "--job", quoted(job_id), "--json"]
 
 
 class _Listener(EventHandler):  # type: ignore[misc]

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.simulation.fleet import DOUBTFUL_FAULTS, outcomes
+
+
+def count(found, outcome):
+    return sum(runs for (each, _), runs in found.items() if each.startswith(outcome))
+
+
+def test_the_culprit_among_64_nodes_is_named_and_never_a_wrong_one():
+    found = outcomes(range(100))
+    assert count(found, "right") >= 95 and not count(found, "wrong"), found
+
+
+@pytest.mark.parametrize(
+    "options", [{"timeouts": (14,)}, {"faults": DOUBTFUL_FAULTS}], ids=["fast retries", "doubtful"]
+)
+def test_nor_is_a_wrong_one_named_where_the_order_is_in_doubt(options):
+    assert not count(found := outcomes(range(80), count=16, **options), "wrong"), found
