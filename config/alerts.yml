@@ -16,7 +16,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.subject }} on {{ $labels.instance }} has worked in this boot, and is down"
+          summary: "{{ $labels.subject }} on {{ $labels.instance }} has worked, and is down"
           description: "Check the cable and the switch. If that was meant, run rdmactl health --clear {{ $labels.subject }}."
 
       - alert: RdmadDeviceLost
@@ -36,7 +36,7 @@ groups:
           description: "rdmactl doctor on the host, or its status page, gives the evidence and the fix."
 
       - alert: RdmadNodeDegraded
-        expr: rdmad_finding{id=~"acs_enabled|congested|counter_saturated|driver_error|firmware_mixed|gid_index_differs|pause_storm|pcie_degraded|pcie_errors|peer_memory_missing", severity="warning"}
+        expr: rdmad_finding{id=~"acs_enabled|congested|counter_saturated|driver_error|firmware_mixed|gid_index_differs|pause_storm|pcie_degraded|pcie_errors|peer_memory_missing|port_slow", severity="warning"}
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -110,9 +110,20 @@ groups:
           summary: "Holders on {{ $labels.instance }} have {{ $value | humanizePercentage }} of the pool, or of one user's share"
           description: "See rdmactl pool, or raise pool.limit."
 
+      - alert: RdmadQuotaNearlyFull
+        expr: rdmad_quota_used_ratio > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.quota }} on {{ $labels.instance }} is at {{ $value | humanizePercentage }} of its {{ $labels.resource }}"
+          description: "rdmactl status and rdmactl holders show who has them."
+
+      # A counter may be born with its first event, which increase() cannot see.
       # peer_declined is the echo of a fallback on the other host, which has its own alert.
       - alert: RdmadFallingBack
-        expr: increase(rdmad_fallbacks_total{reason!="peer_declined"}[10m]) > 0
+        expr: >-
+          increase(rdmad_fallbacks_total{reason!="peer_declined"}[10m]) > 0
+          or (rdmad_fallbacks_total{reason!="peer_declined"} > 0 unless rdmad_fallbacks_total offset 10m)
         for: 1m
         labels: {severity: warning}
         annotations:
@@ -120,7 +131,7 @@ groups:
           description: "The status page and rdmactl connections --transport tcp give the details."
 
       - alert: RdmadCallsRefused
-        expr: increase(rdmad_refusals_total[10m]) > 0
+        expr: increase(rdmad_refusals_total[10m]) > 0 or (rdmad_refusals_total > 0 unless rdmad_refusals_total offset 10m)
         for: 1m
         labels: {severity: warning}
         annotations:
@@ -128,9 +139,48 @@ groups:
           description: "rdmactl refusals names the job, the limit and the fix."
 
       - alert: RdmadMadsDropped
-        expr: increase(rdmad_mad_dropped_total[10m]) > 0
+        expr: increase(rdmad_mad_dropped_total[10m]) > 0 or (rdmad_mad_dropped_total > 0 unless rdmad_mad_dropped_total offset 10m)
         for: 1m
         labels: {severity: warning}
         annotations:
           summary: "Management datagrams were dropped on {{ $labels.device }} of {{ $labels.instance }}"
           description: "rdmactl mad list names the slow subscriber and the noisiest source."
+
+  - name: rdmad-fleet
+    rules:
+      # One alert for a job, which names the node that had trouble first.
+      - alert: RdmadJobIncident
+        expr: bottomk by (job_id) (1, rdmad_job_incident_timestamp_seconds) > time() - 900
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_id }} had an incident, first on {{ $labels.instance }}: {{ $labels.cause }}"
+          description: "rdmactl doctor --job {{ $labels.job_id }} tells its story, and with --nodes names the node at fault."
+
+      - record: rdmad:boards
+        expr: count by (board_id, firmware_version) (rdmad_infiniband_info{board_id!=""})
+
+      - alert: RdmadFirmwareDiffers
+        expr: >-
+          count by (instance, board_id, firmware_version) (rdmad_infiniband_info)
+          and on (board_id, firmware_version) (rdmad:boards < on (board_id) group_left max by (board_id) (rdmad:boards))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs firmware {{ $labels.firmware_version }} on {{ $labels.board_id }}, and most such boards do not"
+          description: "Flash the fleet's version, and reset the adapters or reboot."
+
+      - record: rdmad:active_port_rate_bytes_per_second
+        expr: >-
+          (rdmad_infiniband_rate_bytes_per_second and rdmad_infiniband_state_id == 4)
+          * on (instance, device) group_left (board_id) rdmad_infiniband_info
+
+      # Its like are the ports of the same name on the same board, in other nodes.
+      - alert: RdmadRateDiffers
+        expr: >-
+          rdmad:active_port_rate_bytes_per_second < on (board_id, device, port) group_left
+          quantile by (board_id, device, port) (0.5, rdmad:active_port_rate_bytes_per_second)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is slower than on most nodes"
+          description: "Reseat or replace the cable, and check the switch port's speed."

@@ -112,7 +112,7 @@ def test_expectations_from_a_good_node_fail_a_bad_one_and_doctor_keeps_its_own_c
     write_tree(tree, {"class/infiniband/b/ports/1/rate": "25 Gb/sec (1X EDR)"})
     assert health("--sysfs", tree, "--config", config)[1].startswith("port_slow b/1:")
     start_daemon('doctor = {expect_ports = 9, ignore = ["port_slow"]}', "--sysfs", tree, simulate=False)
-    assert health()[1].startswith("ports_missing host")
+    assert "ports_missing" in [each["id"] for each in json.loads(health("--json")[1])["findings"]]
     assert health("--config", config)[1].startswith("port_slow b/1:")
     assert [
         each["id"]
@@ -167,7 +167,7 @@ def test_flaps_that_only_the_port_has_counted_outlive_the_daemon(start_daemon, t
 def test_the_script_for_slurm_touches_only_its_own_drains(tmp_path, status, line, reason, state):
     """tests/systemd runs it under a real Slurm."""
     for name, body in {
-        "rdmactl": f"echo '{line}'; exit {status}",
+        "rdmactl": f"echo '{line}'; case $2:'{line}' in --was:*warnings*) exit 2 ;; esac; exit {status}",
         "sinfo": f"echo '{reason}'",
         "scontrol": "echo $3",
     }.items():

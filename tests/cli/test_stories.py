@@ -171,3 +171,13 @@ def test_a_jobs_id_stays_text(tmp_path, monkeypatch, shell, job):
 def test_a_bad_node_set_is_refused_at_once(nodeset):
     done = across("1", nodeset, "false {node}")
     assert (done.returncode, "--nodes" in done.stderr) == (2, True), done.stderr
+
+
+def test_the_metrics_have_a_jobs_first_incident_and_a_quotas_use(start_daemon):
+    daemon = start_daemon(device() + '[[quota]]\nholder = "a"\nconnections = 4')
+    daemon.open(holder="a")
+    for _ in range(2):
+        daemon.fault("sim0", "refuse", cause="no_route")
+    first = daemon.get("/v1/incidents")["items"][0]["first_time"]
+    assert daemon.metric("rdmad_job_incident_timestamp_seconds", job_id="slurm:106", cause="no_route") == first
+    assert daemon.metric("rdmad_quota_used_ratio", quota="holder a", resource="connections") == 0.25

@@ -113,3 +113,9 @@ def test_a_cgroup_quota_binds_an_unmodified_program_and_returns_with_the_device(
         links.delete(device)
         links.add(device)
         eventually(is_limited)
+
+
+def test_selftest_works_beside_a_daemon_that_only_monitors(start_daemon, device):
+    daemon = start_daemon("monitor_only = true", simulate=False)
+    report = json.loads(daemon.ctl("selftest", "--device", device, "--json").stdout)
+    assert {each["check"]: each["result"] for each in report["devices"][0]["checks"]}["rdma"] == "ok"

@@ -12,7 +12,7 @@ from tests.support.health import brief, judge, node_of, write_adapter
 from tests.support.pairs import until
 
 OURS = "mlx5_core 0000:3b:00.0"
-DEAD = f"{OURS}: poll_health:819:(pid 0): device's health compromised - reached miss count"
+DEAD = f"{OURS}: mlx5_health_try_recover:345:(pid 9): health recovery failed"
 LAST = "mlx5_core 0000:ff:00.0: Port module event[error]: module 0, Cable error, Bad or shorted cable/module"
 
 

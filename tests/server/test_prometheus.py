@@ -38,6 +38,20 @@ def finding(id, subject="a", severity="failure"):
     return f'rdmad_finding{{id="{id}", severity="{severity}", subject="{subject}"}}'
 
 
+def info(node, firmware="1", board="MT_1"):
+    return f'rdmad_infiniband_info{{instance="{node}", device="d", board_id="{board}", firmware_version="{firmware}"}}'
+
+
+def port(name, node):
+    return f'rdmad_infiniband_{name}{{instance="{node}", device="d", port="1"}}'
+
+
+def from_nothing(values):
+    """The series does not exist until it has its last value."""
+    last = values.split()[-1].partition("x")[0]
+    return f"_x9 {last}x21" if "x4" not in values and "x5" not in values else f"_x25 {last}x5"
+
+
 # For each alert, series with a sample a minute: {series: (values that set it off, values that must not)}.
 STORIES = {
     "RdmadDown": {'up{job="rdmad"}': ("1x20 0x9", "1x29 0")},
@@ -68,6 +82,25 @@ STORIES = {
         'rdmad_fallbacks_total{reason="memlock"}': ("0x25 1x4", "3x30"),
         'rdmad_fallbacks_total{reason="peer_declined"}': ("0+1x30", "0+1x30"),
     },
+    "RdmadQuotaNearlyFull": {"rdmad_quota_used_ratio": ("0.95x30", "0.8x30")},
+    "RdmadJobIncident": {
+        'rdmad_job_incident_timestamp_seconds{job_id="1", instance="a"}': ("_x25 1490x5", "10x30"),
+        'rdmad_job_incident_timestamp_seconds{job_id="1", instance="b"}': ("_x25 1495x5", "15x30"),
+    },
+    "RdmadFirmwareDiffers": {
+        info("a"): ("1x30", "1x30"),
+        info("b"): ("1x30", "1x30"),
+        info("c", firmware="2"): ("1x30", None),
+        info("d", firmware="2", board="other"): (None, "1x30"),
+    },
+    "RdmadRateDiffers": {
+        **{info(node): ("1x30", "1x30") for node in "abc"},
+        **{
+            port("rate_bytes_per_second", node): (f"{rate}x30",) * 2
+            for node, rate in zip("abc", (50, 50, 1), strict=True)
+        },
+        **{port("state_id", node): ("4x30", "1x30" if node == "c" else "4x30") for node in "abc"},
+    },
     "RdmadMadsDropped": {"rdmad_mad_dropped_total": ("0x25 900x4", "900x30")},
 }
 
@@ -85,7 +118,8 @@ def promtool(*arguments, text=None):
 def daemon(tmp_path_factory):
     sysfs = tmp_path_factory.mktemp("sysfs")
     write_device(sysfs, "mlx5_0", **{f"ports/1/{name}": 7 for name in COUNTERS})
-    with Daemon(device() + device("sim1"), "--sysfs", sysfs) as daemon:
+    quota = '[[quota]]\nholder = "a"\nconnections = 4\n'
+    with Daemon(device() + device("sim1") + quota, "--sysfs", sysfs) as daemon:
         daemon.open(holder='a "quoted"\\name\n')
         daemon.fault("sim0", "fail_create", count=3)
         assert daemon.open(device="sim0")["transport"] == "tcp"
@@ -132,7 +166,10 @@ def query(daemon, tmp_path_factory):
 def test_every_query_of_the_dashboard_returns_data(query, daemon):
     dashboard = json.loads((CONFIG / "grafana-dashboard.json").read_text())
     expressions = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
-    filled_in = [each.replace("$instance", ".*").replace("$__rate_interval", "1m") for each in expressions]
+    filled_in = [
+        each.replace("$instance", ".*").replace("$__rate_interval", "1m").replace("$__range", "1h")
+        for each in expressions
+    ]
     assert filled_in and not [
         each for each in filled_in if not query(each) and not any(name in each for name in WITHOUT_SAMPLES)
     ]
@@ -152,13 +189,15 @@ def test_the_example_config_is_valid():
 
 
 @pytest.mark.parametrize("alert", ALERTS)
-def test_an_alert_fires_on_trouble_and_only_then(tmp_path, alert):
-    def case(which, expected):
+def test_an_alert_fires_on_trouble_even_its_first_and_only_then(tmp_path, alert):
+    def case(which, expected, change=str):
         firing = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}}) or vector(0)'
         return {
             "interval": "1m",
             "input_series": [
-                {"series": name, "values": values[which]} for name, values in STORIES[alert].items() if values[which]
+                {"series": name, "values": change(values[which])}
+                for name, values in STORIES[alert].items()
+                if values[which]
             ],
             "promql_expr_test": [
                 {"expr": firing, "eval_time": "30m", "exp_samples": [{"labels": "{}", "value": expected}]}
@@ -166,7 +205,11 @@ def test_an_alert_fires_on_trouble_and_only_then(tmp_path, alert):
         }
 
     path = tmp_path / "test.yml"  # JSON is YAML too.
-    path.write_text(json.dumps({"rule_files": [str(CONFIG / "alerts.yml")], "tests": [case(0, 1), case(1, 0)]}))
+    path.write_text(
+        json.dumps(
+            {"rule_files": [str(CONFIG / "alerts.yml")], "tests": [case(0, 1), case(1, 0), case(0, 1, from_nothing)]}
+        )
+    )
     done = promtool("test", "rules", path)
     assert done.returncode == 0, done.stdout + done.stderr
 

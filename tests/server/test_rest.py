@@ -3,6 +3,8 @@ import json
 import pytest
 from openapi_spec_validator import validate
 
+from rdmad.server import openapi
+from rdmad.server.field_words import MEANINGS
 from tests.support.daemon import Daemon, device, eventually
 
 
@@ -116,3 +118,17 @@ def test_a_write_with_no_token_or_a_wrong_one_is_401(start_daemon, offered):
     for method, path in (("POST", "/v1/connections"), ("DELETE", f"/v1/connections/{connection['id']}")):
         assert daemon.request(method, path, headers=headers).status == 401
     assert daemon.request("GET", "/v1/connections", headers=headers).body["total"] == 1
+
+
+def test_openapi_describes_every_field_and_no_meaning_is_left_unused():
+    def fields(node):
+        for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+            yield from fields(child)
+        if isinstance(node, dict) and "in" in node and "schema" in node:
+            yield node["name"], node.get("description") or node["schema"].get("description")
+        elif isinstance(node, dict) and node.get("type") == "object":
+            yield from ((name, each.get("description")) for name, each in node.get("properties", {}).items())
+
+    found = set(fields(json.loads(openapi.document())))
+    assert not [name for name, words in found if not words]
+    assert not [name for name, words in MEANINGS.items() if (name.rpartition(".")[2], words) not in found]

@@ -1,37 +1,18 @@
 """The status page, in a real Chromium."""
 
-import contextlib
-import http.client
-import json
 import os
 import re
 import resource
-import shutil
 import signal
-import subprocess
 
 import pytest
 
 from rdmad.diagnosis.classifier import CATALOGUE
 from rdmad.protocol.reasons import Reason
 from tests.server.test_runs import NOTHING, joined, made
-from tests.support.daemon import PATIENCE_SECONDS, device, eventually
+from tests.support.browser import needs_browser, start_browser
+from tests.support.daemon import device, eventually
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-DRIVER = shutil.which("chromedriver")
-FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-dev-shm-usage",
-    "--no-first-run",
-    "--no-proxy-server",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    *["--no-sandbox"] * (os.geteuid() == 0),
-]
 MARKUP = ["<script>", "<img src=x onerror=\"document.title='taken'\">"]
 # The least contrast of any text under a selector, by the formula of WCAG 2, with opacity and tints taken into account.
 LEAST_CONTRAST = """(() => {
@@ -53,88 +34,7 @@ LEAST_CONTRAST = """(() => {
   }));
 })()"""
 
-pytestmark = pytest.mark.skipif(not (CHROMIUM and DRIVER), reason="needs chromium and chromedriver on PATH")
-
-
-class Browser:
-    """As much of WebDriver as these tests need."""
-
-    def __init__(self, port):
-        self._port = port
-        self._prefix = "/session"
-        options = {"goog:chromeOptions": {"binary": CHROMIUM, "args": FLAGS}, "goog:loggingPrefs": {"browser": "ALL"}}
-        self._prefix += "/" + self.call("", capabilities={"alwaysMatch": options})["sessionId"]
-
-    def call(self, path, method="POST", /, **body):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=PATIENCE_SECONDS)) as line:
-            line.request(method, self._prefix + path, json.dumps(body) if method == "POST" else None)
-            response = line.getresponse()
-            value = json.load(response)["value"]
-        assert response.status == 200, value
-        return value
-
-    def close(self):
-        self.call("", "DELETE")
-
-    def evaluate(self, expression, *arguments):
-        return self.call("/execute/sync", script=f"return {expression}", args=arguments)
-
-    def emulate(self, width=1280, height=900, scheme="light"):
-        screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
-        self.call("/goog/cdp/execute", cmd="Emulation.setDeviceMetricsOverride", params=screen)
-        media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
-        self.call("/goog/cdp/execute", cmd="Emulation.setEmulatedMedia", params=media)
-
-    def text(self, selector):
-        """What a reader sees there, or nothing if it is hidden."""
-        visible = "[...document.querySelectorAll(arguments[0])].filter(each => each.checkVisibility())"
-        return " ".join(" ".join(self.evaluate(f"{visible}.map(each => each.innerText)", selector)).split())
-
-    def sees(self, selector, pattern):
-        try:
-            return eventually(lambda: re.search(pattern, self.text(selector)))
-        except AssertionError:
-            raise AssertionError(f"{selector} never had {pattern!r}, and has {self.text(selector)!r}") from None
-
-    def _element(self, selector):
-        (found,) = self.call("/element", using="css selector", value=selector).values()
-        return f"/element/{found}"
-
-    def click(self, selector):
-        self.call(f"{self._element(selector)}/click")
-
-    def filter(self, text):
-        field = self._element("#filter")
-        self.call(f"{field}/clear")
-        self.call(f"{field}/value", text=text)
-
-    def box(self, selector):
-        return self.evaluate("document.querySelector(arguments[0]).getBoundingClientRect()", selector)
-
-    def colour_of_verdict(self):
-        return self.evaluate("getComputedStyle(document.querySelector('#verdict')).backgroundColor")
-
-    def complaints(self):
-        return [entry["message"] for entry in self.call("/se/log", type="browser")]
-
-    def visit(self, daemon):
-        self.call("/url", url="about:blank")
-        self.complaints()
-        self.emulate()
-        self.call("/url", url=f"http://{daemon.address}/")
-        eventually(lambda: self.text("#pulse") == "live" and "Waiting" not in self.text("#holders"))
-
-
-@contextlib.contextmanager
-def start_browser(folder):
-    log = folder / "log"
-    with log.open("w") as output, subprocess.Popen([DRIVER, "--port=0"], stdout=output, stderr=output) as driver:
-        try:
-            port = eventually(lambda: re.search(r"started successfully on port (\d+)", log.read_text()))[1]
-            with contextlib.closing(Browser(int(port))) as browser:
-                yield browser
-        finally:
-            driver.terminate()
+pytestmark = needs_browser
 
 
 @pytest.fixture(scope="module")
@@ -180,6 +80,7 @@ def test_other_peoples_text_stays_text(start_daemon, browser):
     for holder in [*MARKUP, "right\u202eleft"]:
         appear_everywhere(daemon, holder)
     browser.visit(daemon)
+    browser.click("#findings summary")
     browser.sees("#findings", "right.*left")
     assert "\u202e" not in browser.text("#findings")
     for section in ("#holders", "#shortfalls", "#fallbacks", "#mads"):
@@ -218,7 +119,9 @@ def test_it_opens_with_the_verdict_and_each_fix_on_a_phone_too(start_daemon, bro
         assert f"Fix: {shown(finding['fix'])}" in browser.text("#findings")
     browser.emulate(width=360, height=640)
     assert browser.box("#findings .fix")["bottom"] < 640
-    tops = [browser.box(each)["top"] for each in ("#verdict", "#findings", "#jobs", "#refusals", "#totals", "#devices")]
+    tops = [
+        browser.box(each)["top"] for each in ("#verdict", "#findings", "#jobs", "#incidents", "#totals", "#devices")
+    ]
     assert tops == sorted(set(tops))
     daemon.fault("sim0", "port_up")
     daemon.fault("sim1", "port_up")
@@ -230,13 +133,14 @@ def test_it_shows_jobs_and_the_latest_refusals_and_stays_fit(start_daemon, brows
     for number in range(101, 108):
         daemon.fault("sim0", "refuse", cgroup=f"/system.slice/slurmstepd.scope/job_{number}/step_0")
     browser.visit(daemon)
-    assert browser.text("#refusals .name") == "slurm:107 slurm:106 slurm:105 slurm:104 slurm:103"
-    assert f"Fix: {shown(daemon.get('/v1/refusals')['items'][-1]['fix'])}" in browser.text("#refusals")
+    assert browser.text("#incidents .name") == "slurm:107 slurm:106 slurm:105 slurm:104 slurm:103"
+    assert f"Fix: {shown(daemon.get('/v1/refusals')['items'][-1]['fix'])}" in browser.text("#incidents")
+    browser.click("#findings summary")
     browser.sees("#findings", "job warning slurm:107 .* Fix: ")
     assert browser.text("#verdict h2") == "Fit for jobs"
     browser.sees("#jobs", "slurm:107")
     browser.filter("slurm:101")
-    browser.sees("#refusals .name", "^slurm:101$")
+    browser.sees("#incidents .name", "^slurm:101$")
     browser.sees("#jobs .name", "^slurm:101$")
 
 
@@ -438,3 +342,92 @@ def test_it_fits_a_phone_and_has_a_dark_theme(start_daemon, browser):
     assert browser.evaluate(background) != light
     boxes = "[...document.querySelectorAll('html, .card')]"
     assert browser.evaluate(f"{boxes}.every(each => each.scrollWidth <= each.clientWidth)")
+
+
+def test_a_job_has_a_page_whose_link_can_be_sent(start_daemon, browser):
+    daemon = start_daemon(device())
+    daemon.fault("sim0", "refuse", cause="peer_unreachable")
+    browser.visit(daemon)
+    browser.click("#jobs a")
+    browser.sees("#story", "^Job slurm:106 failed")
+    assert browser.evaluate("location.hash") == "#job=slurm:106" and not browser.text("#jobs")
+    browser.visit(daemon, "#job=slurm:106")
+    browser.sees("#story", "status 12 .* Fix: .* Timeline .* peer_unreachable .* Peers .* 192.0.2.99 sim0/1 .* Unseen")
+    marks = browser.evaluate("[...document.querySelectorAll('.timeline .mark')].map(each => each.getBBox().x)")
+    assert len(marks) == 4 and marks == sorted(marks) and marks[0] < marks[-1]
+    assert browser.evaluate(LEAST_CONTRAST, "body *") >= 4.5 and not browser.complaints()
+    browser.emulate(width=360)
+    assert browser.evaluate(
+        "[...document.querySelectorAll('html, .card')].every(each => each.scrollWidth <= each.clientWidth)"
+    )
+    browser.visit(daemon, "#job=%3Cimg%3E")
+    browser.sees("#story", "no job <img> has been seen")
+
+
+@pytest.fixture
+def crowded(start_daemon):
+    daemon = start_daemon(device() + device("sim1") + '[[quota]]\nholder = "trainer"\nconnections = 4')
+    for number in (106, *range(1060, 1070), *range(10600, 10630)):
+        daemon.fault("sim0", "refuse", cgroup=f"/slurm/job_{number}")
+    appear_everywhere(daemon, "trainer")
+    return daemon
+
+
+def test_the_filter_is_at_the_top_covers_all_counts_and_puts_an_exact_match_first(crowded, browser):
+    browser.visit(crowded)
+    browser.emulate(width=360, height=640)
+    browser.sees("#findings", "^42 findings about jobs$")
+    assert browser.box("#filter")["bottom"] < 150 and browser.box("#jobs")["top"] < 640
+    browser.filter("slurm:106")
+    browser.sees("#hits", "^123 hits$")
+    assert [browser.text(f"#{each} .name").split()[0] for each in ("jobs", "incidents")] == ["slurm:106"] * 2
+    assert [browser.text(each) for each in ("#devices h3", "#quotas", "#mads .name")] == [""] * 3
+    assert browser.evaluate("location.hash") == "#filter=slurm:106"
+    browser.click("#incidents button")
+    browser.sees("#incidents", "The 20 latest of 41")
+
+
+def test_the_filter_and_the_section_come_from_the_address(crowded, browser):
+    browser.visit(crowded, "#filter=sim1&section=devices")
+    browser.sees("#devices h3", "^sim1$")
+    assert browser.evaluate("document.querySelector('#filter').value") == "sim1"
+    browser.visit(crowded, "#section=totals")
+    assert browser.box("#bar")["bottom"] < browser.box("#totals")["top"] < 200
+
+
+def test_what_is_being_read_stays_put_and_the_notice_covers_no_link(crowded, browser):
+    browser.visit(crowded, "#section=totals")
+    before = browser.box("#totals")["top"]
+    for name in ("sim0", "sim1"):
+        crowded.fault(name, "port_down")
+    browser.sees("#findings", "sim1/1 port_lost")
+    browser.sees("#incidents", "this node")
+    assert browser.box("#totals")["top"] == pytest.approx(before, abs=2)
+    crowded.kill()
+    browser.sees("#notice", "not answering")
+    assert 0 <= browser.box("#notice")["bottom"] <= browser.box("nav")["top"]
+
+
+def test_a_full_device_is_marked_a_fix_has_its_detail_and_no_age_is_claimed_from_a_restart(start_daemon, browser):
+    daemon = start_daemon(device(max_qp=2))
+    for _ in range(3):
+        daemon.open(holder="trainer")
+    daemon.kill()
+    daemon.start()
+    daemon.open(holder="latecomer")
+    browser.visit(daemon)
+    browser.sees("#devices .marked", "sim0 .* headroom_low")
+    browser.sees("#shortfalls", r"trainer .*for at least \d+ s")
+    browser.click("#findings summary")
+    browser.sees("#findings", "latecomer went to TCP .* Detail: .*")
+    assert not browser.text("#findings .end")
+
+
+def test_a_slab_that_is_registered_on_two_devices_is_granted_once(start_daemon, browser):
+    daemon = start_daemon(device() + device("sim1") + device("sim2"))
+    for name in ("sim0", "sim1", "sim2"):
+        daemon.open(holder="spread", device=name, block_size=64, send_wr=16, recv_wr=48)
+    for block_size in (64, 128):
+        daemon.open(holder="two-slabs", device="sim0", block_size=block_size, send_wr=16, recv_wr=48)
+    browser.visit(daemon)
+    assert browser.text("#holders .name") == "two-slabs spread"

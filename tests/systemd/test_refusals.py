@@ -431,6 +431,36 @@ def test_slurm_drains_the_node_for_a_lost_device_and_not_for_a_jobs_low_memlock(
 
 
 @pytest.mark.slow
+def test_slurm_keeps_the_node_drained_through_a_reboot_until_its_port_is_back(service, slurm, tmp_path):
+    def state():
+        return run("sinfo", "--noheader", "--format=%t %E").stdout.strip()
+
+    boot_id, another = "/proc/sys/kernel/random/boot_id", Path("/run/boot_id")
+    another.write_text("00000000-0000-4000-8000-000000000001\n")
+    rail = "ip link add d1 type dummy; ip address add 203.0.113.1/24 dev d1; ip link set d1 up"
+    with contextlib.ExitStack() as stack:
+        stack.callback(run, PREFIX / "bin/rdmactl", "health", "--clear", "all", check=False)
+        run("sh", "-c", f"{rail}; rdma link add rxe1 type rxe netdev d1")
+        stack.callback(run, "sh", "-c", "rdma link delete rxe1; ip link delete d1; sleep 2")
+        eventually(lambda: [each["usable"] for each in service.get("/v1/devices")["items"]] == [True, True])
+        stack.callback(hook_in, "health-check", "")
+        hook_in("health-check", f"{SLURM_SCRIPTS}/health-check\necho $? >>{CHECKS_MADE}")
+        run("ip", "link", "set", "d1", "down")
+        eventually(lambda: state().startswith("drain rdmad: port_lost rxe1/1"))
+        run("systemctl", "stop", "rdmad.service", "rdmad.socket", check=False)
+        shutil.rmtree("/run/rdmad", ignore_errors=True)
+        CHECKS_MADE.write_text("")
+        eventually(lambda: len(CHECKS_MADE.read_text().split()) >= 2)
+        assert state().startswith("drain"), "with no daemon and no record yet"
+        run("mount", "--bind", another, boot_id)
+        run("systemctl", "start", "rdmad.service")
+        run("umount", boot_id)
+        eventually(lambda: "has worked before this boot" in state())
+        run("ip", "link", "set", "d1", "up")
+        eventually(lambda: state() == "idle none")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("modules", [["rdma_rxe"], ["ib_uverbs", "rdma_ucm", "rdma_rxe"]], ids=["driver", "all"])
 def test_modules_can_be_reloaded_and_tracing_follows(service, modules):
     def status():

@@ -133,9 +133,9 @@ class Agent:
         await asyncio.to_thread(self._processes["rdmactl"].join)
         return self._processes.pop("rdmactl").exitcode, await self.output("rdmactl")
 
-    async def get(self, path):
+    async def fetch(self, path):
         async with aiohttp.request("GET", f"http://127.0.0.1:9474{path}") as response:
-            return await response.json()
+            return response.status, response.content_type, await response.text()
 
     async def listen(self, options):
         self._listener = await rdmad.listen("0.0.0.0", 0, **options)

@@ -69,7 +69,7 @@ class Host:
         return json.loads(output)
 
     def get(self, path):
-        return self.ask("get", path)
+        return json.loads(self.ask("fetch", path)[2])
 
     def start_daemon(self):
         self.ask("start", "rdmad", "rdmad")

@@ -1,6 +1,7 @@
 """Real programs die of each cause that Soft-RoCE can show. Their stories name it, and the fix makes them run."""
 
 import contextlib
+import http.server
 import itertools
 import json
 import re
@@ -11,6 +12,7 @@ import threading
 import pytest
 
 from tests.support import forked
+from tests.support.browser import needs_browser, start_browser
 from tests.support.daemon import eventually
 from tests.support.unmodified import BUILT, preloaded
 from tests.two_hosts.conftest import changed
@@ -218,6 +220,27 @@ def test_qps_that_stay_in_the_error_state_and_a_port_that_is_shared(hosts):
     story = story_of(near, alone(near, f"{BUILT}/breaks no_receive")[0], "peer_not_ready")
     near.ask("finish", stays, True)
     assert not story["first_incident"]["certain"] and "which others used too" in story["detail"]
+
+
+@needs_browser
+def test_the_page_of_a_job_that_was_really_traced(hosts, tmp_path):
+    class Relay(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, media_type, text = hosts[0].ask("fetch", self.path)
+            self.send_response(status)
+            self.send_header("Content-Type", f"{media_type}; charset=utf-8")
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+    name, _, _ = alone(hosts[0], under_run(f"{BUILT}/breaks bad_key"))
+    with http.server.HTTPServer(("127.0.0.1", 0), Relay) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            with start_browser(tmp_path) as browser:
+                browser.call("/url", url=f"http://127.0.0.1:{server.server_port}/#job=unit:{name}.service")
+                browser.sees("#story", r"first cause is remote_access.* breaks \(pid \d+\) exited .* 192.0.2.1 rxe0/1")
+        finally:
+            server.shutdown()
 
 
 def test_a_live_pod_that_has_no_libibverbs_and_no_device(hosts):

@@ -52,10 +52,16 @@ async def searched(
     def matches(row: RowT) -> object:
         return keep(row) and (not wanted or wanted in "\n".join(filter(None, texts(row))).casefold())
 
+    def is_exact(row: RowT) -> bool:
+        """A job's id or a holder's name may be given without its kind."""
+        return bool(wanted) and any(
+            wanted in (each, each.partition(":")[2]) for each in (text.casefold() for text in texts(row) if text)
+        )
+
     if query.order == "oldest":
         return await oldest_first(caller, rows, query, view, matches)
     if query.cursor:
         raise Invalid("cursor: a list in the order of rank has only one page", field="cursor")
-    ranked = await caller.sifted(rows, lambda row: (rank(row), row) if matches(row) else None)
+    ranked = await caller.sifted(rows, lambda row: ((is_exact(row), *rank(row)), row) if matches(row) else None)
     shown = (row for _, row in heapq.nlargest(query.limit, ranked, key=itemgetter(0)))
     return {"items": await caller.sifted(shown, view), "total": len(ranked), "next": None}

@@ -23,6 +23,8 @@ def device_view(broker: Broker, booked: BookedDevice) -> devices.Device:
         illustrative=list(found.profile.illustrative) if found.simulated else [],
         numa_node=found.numa_node,
         virtual_function=found.virtual_function,
+        not_a_rail=found.not_a_rail,
+        firmware=found.firmware,
         usable=why is None,
         unusable_because=why,
         max_qp=found.limits.max_qp,

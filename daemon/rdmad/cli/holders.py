@@ -51,11 +51,12 @@ def holders_table(found: list[Row], most: int, *, peaks: bool = False) -> Table:
     def row(holder: Row) -> tuple[object, ...]:
         source = holder["peak"] if peaks else holder
         counts = (source[key] for key in ("connections", "qps", "cqs", "mrs"))
-        sizes = (size_text(source[key]) for key in ("locked_bytes", "pinned_bytes"))
+        sizes = (size_text(source[key]) for key in ("locked_bytes" if peaks else "granted_bytes", "pinned_bytes"))
         who = (holder["name"], holder["user"] or holder["uid"], holder["command"], _job(holder))
         ago = [f"{time.time() - holder['exited_at']:.0f} s ago"] if peaks else []
         return (*who, *counts, *sizes, _memlock(holder), *ago)
 
+    found = [{"granted_bytes": each["locked_bytes"]} | each for each in found]
     headings = ("HOLDER", "USER", "COMMAND", "JOB", "CONNS", "QPS", "CQS", "MRS", "GRANTED", "PINNED", "MEMLOCK")
     ordered = found[::-1] if peaks else sorted(found, key=itemgetter(*HOLDER_RANK), reverse=True)
     title = "Exited, with their peaks" if peaks else None

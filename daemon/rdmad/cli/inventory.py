@@ -92,6 +92,8 @@ def devices_table(found: list[Row]) -> Table:
             device["driver"] + " (simulated)" * device["simulated"],
             port.get("state"),
             port.get("link_layer"),
+            f"{port['rate_gbps']:g} Gb/s" if port.get("rate_gbps") else None,
+            device.get("firmware"),
             f"{device['max_send_wr']}/{device['max_recv_wr']}" if device["max_send_wr"] else None,
             device["max_inline"] if device["max_send_wr"] else None,
             device["connections"],
@@ -100,7 +102,7 @@ def devices_table(found: list[Row]) -> Table:
         for device in found
         for port in device["ports"] or [{}]
     ]
-    return table(("PORT", "DRIVER", "STATE", "LINK", "DEEPEST", "INLINE", "CONNS", "QPS"), rows)
+    return table(("PORT", "DRIVER", "STATE", "LINK", "RATE", "FIRMWARE", "DEEPEST", "INLINE", "CONNS", "QPS"), rows)
 
 
 @click.command()

@@ -10,7 +10,7 @@ from rdmad.devices.probe import Probed
 from rdmad.policy.device_account import DeviceAccount
 from rdmad.policy.ladder import Rung
 from rdmad.policy.ledger import Price
-from rdmad.protocol.devices import MAX_PORT_NUMBER, Cabling, Port, Stall
+from rdmad.protocol.devices import MAX_PORT_NUMBER, Cabling, NotARail, Port, Stall
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.verbs.interface import Caps, Limits
 from rdmad.verbs.profiles import UNKNOWN_DRIVER, Profile
@@ -46,6 +46,8 @@ class Device(ABC):
         self.profile = profile
         self.kernel_index: int | None = None
         self.numa_node: int | None = None
+        self.firmware: str | None = None
+        self.not_a_rail: NotARail | None = None
         self.ports: dict[int, Port] = {}
         self.open_ports: dict[int, tuple[Device, Port]] = {}  # Those that can take a connection.
         self.unusable_because: str | None = "it has not been probed yet"

@@ -49,6 +49,7 @@ class RealDevice(Device):
         super().__init__(device_id, name, identity.guid, driver, profile_of(driver))
         self.kernel_index = link.kernel_index if link else None
         self.numa_node, self.virtual_function = identity.numa_node, identity.virtual_function
+        self.pci_address = identity.pci_address
         self.netdev_mtus: tuple[int | None, ...] = ()
         self.netdev_indexes: frozenset[int] = frozenset()
         self._root = root
@@ -63,6 +64,10 @@ class RealDevice(Device):
             protocol = "iWARP" if link.protocol == "iw" else link.protocol
             self.never_usable_because = f"only InfiniBand and RoCE are brokered, and this is {protocol}"
         self.unusable_because = self.never_usable_because or self.unusable_because
+
+    def note_identity(self, identity: sysfs.Identity) -> None:
+        """A front end is paired only after it has come, and unpaired before it goes."""
+        self.firmware, self.not_a_rail = identity.firmware, identity.not_a_rail or self.not_a_rail
 
     @property
     def folder(self) -> Path:

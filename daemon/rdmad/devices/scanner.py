@@ -173,6 +173,7 @@ class Scanner:
             device = self._watched[key].device
             self._watched[key].needs_reading |= name != device.name  # A look under the old name found nothing.
             self._pool.rename(device, name)
+            device.note_identity(identity)
             if link:
                 account = device.account
                 account.unmanaged_qps = max(0, link.objects.get("qp", 0) - account.qps)

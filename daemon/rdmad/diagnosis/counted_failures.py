@@ -1,4 +1,4 @@
-"""The failed transfers that a port's hw_counters show. The names are mlx5's and Soft-RoCE's."""
+"""The failed transfers that a port's hw_counters show. The names are those of Linux 6.12."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,19 +7,29 @@ from typing import NamedTuple
 from rdmad.diagnosis.causes.connections import Status
 
 # Each rise of one of these is a QP that has failed.
-_FATAL = {
-    "req_transport_retries_exceeded": Status.TRANSPORT_RETRY_COUNTER_EXCEEDED,
-    "retry_exceeded_err": Status.TRANSPORT_RETRY_COUNTER_EXCEEDED,
-    "req_rnr_retries_exceeded": Status.RNR_RETRY_COUNTER_EXCEEDED,
-    "retry_rnr_exceeded_err": Status.RNR_RETRY_COUNTER_EXCEEDED,
-    "req_remote_access_errors": Status.REMOTE_ACCESS_ERROR,
-    "req_remote_invalid_request": Status.REMOTE_INVALID_REQUEST,
+FATAL = {
+    name: status
+    for status, names in (  # mlx5, Soft-RoCE, bnxt_re, mlx4 and mana, as far as each has one
+        (
+            Status.TRANSPORT_RETRY_COUNTER_EXCEEDED,
+            "req_transport_retries_exceeded retry_exceeded_err max_retry_exceeded sq_num_tree "
+            "requester_retries_exceeded",
+        ),
+        (
+            Status.RNR_RETRY_COUNTER_EXCEEDED,
+            "req_rnr_retries_exceeded retry_rnr_exceeded_err sq_num_rree requester_rnr_nak_retries_exceeded",
+        ),
+        (Status.REMOTE_ACCESS_ERROR, "req_remote_access_errors remote_access_err sq_num_rae nak_access_error"),
+        (Status.REMOTE_INVALID_REQUEST, "req_remote_invalid_request remote_invalid_req_err sq_num_rire nak_inv_req"),
+        (Status.LOCAL_PROTECTION_ERROR, "local_protection_err sq_num_lpe requestor_local_prot_error"),
+    )
+    for name in names.split()
 }
 _FAILED, _FLUSHED, _TIMEOUTS = "req_cqe_error", "req_cqe_flush_error", "local_ack_timeout_err"
 _RESENT, _RECEIVED = "completer_retry_err", "rcvd_pkts"
 MIN_RESENDS, MIN_SILENCE_SECONDS = 2, 3
 
-NAMES = (*_FATAL, _FAILED, _FLUSHED, _TIMEOUTS, _RESENT, _RECEIVED)
+NAMES = frozenset({*FATAL, _FAILED, _FLUSHED, _TIMEOUTS, _RESENT, _RECEIVED})
 
 
 class CountedFailure(NamedTuple):
@@ -30,9 +40,9 @@ class CountedFailure(NamedTuple):
 
 
 def failures_in(rises: Counter[str], seconds: float) -> Iterator[CountedFailure]:
-    fatal = [name for name in _FATAL if rises[name]]
+    fatal = [name for name in FATAL if rises[name]]
     for name in fatal:
-        yield CountedFailure(_FATAL[name], rises[name], f"{name} rose by {rises[name]}", True)
+        yield CountedFailure(FATAL[name], rises[name], f"{name} rose by {rises[name]}", True)
     if fatal:
         return
     # Older firmware does not count retries that run out.

@@ -1,5 +1,6 @@
-"""What only somebody who has watched the ports since the boot can know: which have worked, and when they dropped."""
+"""What only somebody who has watched the ports can know: which have worked, how fast, and when they dropped."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 from rdmad.diagnosis.counter_history import Counted
 from rdmad.diagnosis.findings import CLOCK_SLACK_SECONDS, Finding, is_recent
 from rdmad.protocol.devices import Device
+from rdmad.verbs.profiles import profile_of
 
 FLAP_SECONDS = 3600
 MAX_DROPS_KEPT = 64
@@ -18,13 +20,15 @@ MAX_PORTS_OF_ADAPTER = 8
 
 def is_the_nodes_own(device: Device) -> bool:
     """A pod may take a virtual function away, so nothing that befalls one may drain the node."""
-    return not device.virtual_function and len(device.ports) <= MAX_PORTS_OF_ADAPTER
+    return not (device.virtual_function or device.not_a_rail) and len(device.ports) <= MAX_PORTS_OF_ADAPTER
 
 
 class WorkedPort(BaseModel):
     lost_at: float | None = None
     drops: list[float] = []
-    rate_gbps: float | None = None
+    rate_gbps: float | None = None  # Its best.
+    in_this_boot: bool = True
+    is_awaited: bool = False  # It worked until the boot, and has not yet since.
 
     def drops_of_late(self, now: float) -> int:
         return sum(is_recent(at, now, FLAP_SECONDS) for at in self.drops)
@@ -32,7 +36,13 @@ class WorkedPort(BaseModel):
 
 class WorkedDevice(BaseModel):
     guid: str
+    is_software: bool = False
+    is_carried: bool = False  # Over from an earlier boot.
     ports: dict[int, WorkedPort] = {}
+
+    @property
+    def in_this_boot(self) -> bool:
+        return any(port.in_this_boot for port in self.ports.values())
 
 
 def _is_in(bond: Device, gone: WorkedDevice) -> bool:
@@ -43,31 +53,76 @@ def _is_in(bond: Device, gone: WorkedDevice) -> bool:
 class PortHistory(BaseModel):
     """It is stored as it is. Any change needs a new version."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2  # The fields that the second has added have defaults that are true of the first.
+    earlier_boots: int = 0
     boot_id: str = ""
     source: str = ""  # The folder that stands for /sys.
     devices: dict[str, WorkedDevice] = {}
-    cleared: dict[str, float] = {}  # When the operator last cleared each device, or under "" all.
+    cleared: dict[str, float] = {}  # When the operator last cleared each device or port, or under "" all.
+    excused: list[str] = []  # Ports that the operator has cleared, which may differ from their like.
     failures: list[Finding] = []  # The daemon's last, of the kinds that nobody else can find.
+
+    def in_new_boot(self, boot_id: str) -> "PortHistory":
+        def carried(port: WorkedPort) -> WorkedPort:
+            is_awaited = port.is_awaited or not port.lost_at
+            lost_at = None if is_awaited else port.lost_at
+            return WorkedPort(lost_at=lost_at, rate_gbps=port.rate_gbps, in_this_boot=False, is_awaited=is_awaited)
+
+        devices = {
+            name: each.model_copy(
+                update={"is_carried": True, "ports": {number: carried(port) for number, port in each.ports.items()}}
+            )
+            for name, each in self.devices.items()
+        }
+        kept = {"source": self.source, "excused": self.excused, "earlier_boots": self.earlier_boots + 1}
+        return PortHistory.model_validate(kept | {"boot_id": boot_id, "devices": devices})
+
+    def worked(self, subject: str) -> WorkedPort | None:
+        name, _, number = subject.partition("/")
+        return self._port(name, int(number)) if number.isdecimal() else None
+
+    def is_excused(self, subject: str) -> bool:
+        return subject in self.excused
 
     def observe(self, devices: Iterable[Device], now: float) -> None:
         self._forget_the_future(now)
         present = {device.name: device for device in devices}
-        for name, device in present.items():
-            if name not in self.devices:
-                self._follow_rename(device, present)
-            working = [port for port in device.ports if port.works] if is_the_nodes_own(device) else []
-            if working and name not in self.devices and len(self.devices) < MAX_DEVICES_KEPT:
-                self.devices[name] = WorkedDevice(guid=device.guid)
-            for port in working if name in self.devices else ():
-                if port.number not in self.devices[name].ports:
-                    self.devices[name].ports[port.number] = WorkedPort(rate_gbps=port.rate_gbps)
+        self._follow_guids(present)
+        self._forget_other_hardware(present)
+        for device in present.values():
+            self._enter(device)
         bonds = [device for device in present.values() if "_bond_" in device.name]
         self.keep_only(lambda name: name in present or not any(_is_in(bond, self.devices[name]) for bond in bonds))
         for name, worked in self.devices.items():
-            numbers = [port.number for port in present[name].ports if port.works] if name in present else []
-            for number in worked.ports:
-                self.note_return(name, number) if number in numbers else self.note_drop(name, number, now)
+            ports = {port.number: port for port in present[name].ports} if name in present else {}
+            for number, worked_port in worked.ports.items():
+                if (port := ports.get(number)) and port.lent:
+                    worked_port.lost_at, worked_port.drops = None, []  # Each move between namespaces takes it down.
+                elif port and port.works:
+                    self.note_return(name, number)
+                    worked_port.rate_gbps = max(worked_port.rate_gbps or 0, port.rate_gbps or 0) or None
+                else:
+                    self.note_drop(name, number, now)
+
+    def _enter(self, device: Device) -> None:
+        if not is_the_nodes_own(device):
+            self.devices.pop(device.name, None)
+        elif working := [port for port in device.ports if port.works]:
+            if device.name not in self.devices and len(self.devices) < MAX_DEVICES_KEPT:
+                self.devices[device.name] = WorkedDevice(
+                    guid=device.guid, is_software=profile_of(device.driver).is_software
+                )
+            for port in working if device.name in self.devices else ():
+                self.devices[device.name].ports.setdefault(port.number, WorkedPort())
+
+    def _forget_other_hardware(self, present: Mapping[str, Device]) -> None:
+        """A disk's image may have been copied from another machine. A software device does not outlive a boot."""
+        guids = {device.guid for device in present.values()}
+        earlier = {name: each for name, each in self.devices.items() if not each.in_this_boot}
+        works = any(port.works for each in present.values() if is_the_nodes_own(each) for port in each.ports)
+        is_another = works and not any(each.guid in guids for each in self.devices.values() if each.is_carried)
+        gone = {name for name, each in earlier.items() if name not in present and each.is_software}
+        self.keep_only(lambda name: name not in gone and not (is_another and name in earlier))
 
     def _forget_the_future(self, now: float) -> None:
         """A clock that was fast has been set right. Else its drops would count again when their time came."""
@@ -81,7 +136,7 @@ class PortHistory(BaseModel):
 
     def note_drop(self, name: str, number: int, now: float) -> None:
         if (port := self._port(name, number)) and port.lost_at is None:
-            port.lost_at, port.drops = now, [*port.drops[1 - MAX_DROPS_KEPT :], now]
+            port.lost_at, port.drops = now, [*port.drops[1 - MAX_DROPS_KEPT :], *[now] * port.in_this_boot]
 
     def note_counted_drops(self, counters: Mapping[str, Counted], now: float) -> None:
         """The port itself counts those that were too short to be seen."""
@@ -94,13 +149,28 @@ class PortHistory(BaseModel):
 
     def note_return(self, name: str, number: int) -> None:
         if port := self._port(name, number):
-            port.lost_at = None
+            port.lost_at, port.in_this_boot, port.is_awaited = None, True, False
 
-    def _follow_rename(self, device: Device, present: dict[str, Device]) -> None:
-        if device.guid.strip("0:"):
-            gone = (name for name, each in self.devices.items() if each.guid == device.guid and name not in present)
-            if old_name := next(gone, None):
-                self.devices[device.name] = self.devices.pop(old_name)
+    def _follow_guids(self, present: Mapping[str, Device]) -> None:
+        """udev renames devices, and the kernel numbers them anew at each boot, leaving no gap for one that is dead."""
+        counts = Counter(device.guid for device in present.values())
+        name_now = {
+            each.guid: name for name, each in present.items() if each.guid.strip("0:") and counts[each.guid] == 1
+        }
+        known = Counter(each.guid for each in self.devices.values())
+        moved = {
+            name: name_now[each.guid]
+            for name, each in self.devices.items()
+            if each.guid in name_now and known[each.guid] == 1
+        }
+        taken = set(moved.values())
+        self.devices = {
+            moved.get(name) or (f"{name}@{each.guid}" if name in taken else name): each
+            for name, each in self.devices.items()
+        }
+        for name, each in self.devices.items():
+            if name in present and each.in_this_boot:
+                each.guid = present[name].guid  # A card that was replaced, once it works.
 
     def keep_only(self, is_wanted: Callable[[str], bool]) -> None:
         self.devices = {name: each for name, each in self.devices.items() if is_wanted(name)}
@@ -108,10 +178,14 @@ class PortHistory(BaseModel):
     def clear(self, name: str | None, port: int | None, now: float) -> None:
         """One port, one device, or with no name everything."""
         if name and port is not None:
+            self.cleared[f"{name}/{port}"] = now
             (self.devices[name].ports if name in self.devices else {}).pop(port, None)
             return
         self.devices = {other: each for other, each in self.devices.items() if name and other != name}
         self.cleared = (self.cleared if name else {}) | {name or "": now}
+
+    def excuse(self, subjects: Iterable[str]) -> None:
+        self.excused = list(dict.fromkeys([*self.excused, *subjects]))[-MAX_DEVICES_KEPT:]
 
     def cleared_at(self, name: str) -> float:
         return max(self.cleared.get(name, 0), self.cleared.get("", 0))

@@ -32,13 +32,14 @@ def require_known(names: Iterable[str]) -> None:
             raise ValueError(f"no finding has the id {name}; the ids are {', '.join(FINDING_IDS)}")
 
 
-def _scoped(finding: Finding, virtual_functions: set[str]) -> Finding:
-    """A pod may do as it likes with a virtual function."""
-    return finding._replace(scope="job") if finding.subject.partition("/")[0] in virtual_functions else finding
+def _scoped(finding: Finding, others: set[str]) -> Finding:
+    """A pod may do as it likes with a virtual function, or with an interface that it was given."""
+    return finding._replace(scope="job") if {finding.subject, finding.subject.partition("/")[0]} & others else finding
 
 
 def run(node: Snapshot, to_make: Iterable[Check] = CHECKS) -> Outcome:
-    functions = {device.name for device in node.devices if device.virtual_function}
+    functions = {device.name for device in node.devices if device.virtual_function or device.not_a_rail}
+    functions |= {subject for subject, _, port in node.ports() if port.lent}
     outcome = Outcome([], [LeftOut(check=name.replace("_", " "), why=why) for name, why in node.unread.items()])
     for check in to_make:
         try:
@@ -48,4 +49,7 @@ def run(node: Snapshot, to_make: Iterable[Check] = CHECKS) -> Outcome:
             outcome.left_out.append(LeftOut(check=check.name, why=str(why)))
         except Exception as error:
             outcome.left_out.append(LeftOut(check=check.name, why=f"it failed: {error!r}"))
-    return outcome
+    # Two checks may find one port down, and only the graver counts.
+    down = {each.subject for each in outcome.findings if (each.id, each.severity) == ("port_down", "failure")}
+    kept = [each for each in outcome.findings if each[:2] != ("port_down", "warning") or each.subject not in down]
+    return outcome._replace(findings=kept)

@@ -1,5 +1,6 @@
 """What is known of a node at one moment. It is all that a check is given."""
 
+import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from rdmad.protocol.incidents import Incident
 from rdmad.protocol.traces import Hardware
 from rdmad.protocol.usage import CgroupLimit, Holder, QuotaUse, Status
 
+LINKS_UP_SECONDS = 300
+
 
 class PcieLink(NamedTuple):
     lanes: int
@@ -23,11 +26,19 @@ class Adapter(NamedTuple):
 
     pci_path: list[str]  # The addresses of the bridges from the root port on, and last its own. Empty if it has none.
     board: str | None
-    firmware: str | None
+    model: str | None  # Its PCI ids.
     link: PcieLink | None
     best_link: PcieLink | None
     best_link_of_slot: PcieLink | None
     pcie_errors: dict[str, int]  # Since the boot, by AER's kinds.
+
+
+class BareFunction(NamedTuple):
+    """A PCI function that can do RDMA, and has no RDMA device."""
+
+    address: str
+    model: str | None
+    is_infiniband: bool
 
 
 class Gpu(NamedTuple):
@@ -58,10 +69,13 @@ class Host(NamedTuple):
     adapters: Mapping[str, Adapter] = {}  # By device.
     gpus: Sequence[Gpu] = ()
     redirecting_bridges: list[str] | None = None  # None: only root can tell.
-    adapters_without_device: Sequence[str] = ()
+    adapters_without_device: Sequence[BareFunction] = ()
+    has_data_direct: bool = False
     has_exclusive_namespaces: bool = False
     verbs: Verbs | None = None
     free_blocks_by_order: Sequence[int] = ()
+    page_bytes: int = mmap.PAGESIZE
+    booted_at: float | None = None
     # These concern jobs alone, so they are read only for somebody who asks.
     launcher_memlock_bytes: Mapping[str, int | None] = {}
     unit_memlock_bytes: Mapping[str, int | None] = {}
@@ -98,13 +112,23 @@ class Snapshot:
     shell: Shell | None = None
 
     def ports(self) -> Iterator[tuple[str, Device, Port]]:
-        """With their subjects. Those of a device that stands for a switch are left out."""
-        for device in self.devices:
+        """With their subjects. Those of a device that stands for a switch, or manages one, are left out."""
+        for device in (each for each in self.devices if each.not_a_rail != "switch_management"):
             for port in device.ports if len(device.ports) <= MAX_PORTS_OF_ADAPTER else ():
                 yield f"{device.name}/{port.number}", device, port
 
     def adapters(self) -> Iterator[tuple[Device, Adapter]]:
-        """Virtual functions are left out."""
+        """Virtual functions are left out, and those that manage NVSwitches."""
         for device in self.devices:
-            if not device.virtual_function and (adapter := self.host.adapters.get(device.name)):
+            is_wanted = not device.virtual_function and device.not_a_rail != "switch_management"
+            if is_wanted and (adapter := self.host.adapters.get(device.name)):
                 yield device, adapter
+
+    @property
+    def is_starting(self) -> bool:
+        """Links may still be coming up."""
+        return self.host.booted_at is not None and self.now < self.host.booted_at + LINKS_UP_SECONDS
+
+    @property
+    def has_expectations(self) -> bool:
+        return bool(self.expected.port or self.expected.expect_ports is not None)

@@ -68,3 +68,12 @@ def gpus(root: Path) -> Iterator[tuple[Path, int]]:
         vendor = sysfs.read_number(folder / "vendor")
         if vendor and kind in _GPU_CLASSES.get(vendor, ()) and not is_passed_through(folder):
             yield folder, vendor
+
+
+def switch_managers(root: Path) -> list[str]:
+    return [each.name for each, _ in functions(root, sysfs.INFINIBAND_CLASS) if sysfs.manages_switches(each.resolve())]
+
+
+def model_of(function: Path) -> str | None:
+    ids = [sysfs.read(function / name) for name in ("vendor", "device")]
+    return ":".join(map(str, ids)) if all(ids) else None

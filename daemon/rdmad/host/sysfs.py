@@ -4,6 +4,7 @@ A read may wait on firmware, so none of this runs on the event loop.
 """
 
 import contextlib
+import functools
 import os
 import re
 import socket
@@ -12,11 +13,13 @@ from ipaddress import IPv6Address
 from pathlib import Path
 from typing import NamedTuple
 
-from rdmad.protocol.devices import MAX_PORT_NUMBER, Gid, GidType, Port
+from rdmad.protocol.devices import MAX_PORT_NUMBER, Gid, GidType, NotARail, Port
 from rdmad.protocol.fabrics import partition_of
 
 LIVE_ROOT = Path("/sys")
 MAX_FILE_BYTES = 16 << 10
+MAX_FUNCTIONS_CACHED = 2048
+INFINIBAND_CLASS = 0x0207
 PORT_STATES = ("nop", "down", "init", "armed", "active", "active_defer")
 _UNUSED_GIDS = {IPv6Address("::"), IPv6Address("fe80::")}
 _DRIVER_OF_MODULE = {
@@ -35,6 +38,9 @@ class Identity(NamedTuple):
     driver: str
     numa_node: int | None
     virtual_function: bool
+    not_a_rail: NotARail | None
+    firmware: str | None
+    pci_address: str
 
 
 def read(path: str | Path) -> str | None:
@@ -75,6 +81,21 @@ def device_names(root: Path, is_wanted: Callable[[str], bool]) -> list[str]:
     ]
 
 
+@functools.lru_cache(MAX_FUNCTIONS_CACHED)
+def manages_switches(function: Path) -> bool:
+    """An HGX board's NVSwitches are managed through InfiniBand functions. Only root can read this, and it is slow."""
+    is_infiniband = (read_number(function / "class") or 0) >> 8 == INFINIBAND_CLASS
+    return is_infiniband and "SW_MNG" in (read(function / "vpd") or "")
+
+
+def _not_a_rail(function: Path) -> NotARail | None:
+    """Hyper-V pairs its front end's function with a synthetic interface, which takes over when that is away."""
+    masters = (function / "net" / name / "master/device/driver" for name in names_in(function / "net"))
+    if any(each.is_symlink() and each.readlink().name == "hv_netvsc" for each in masters):
+        return "front_end"
+    return "switch_management" if manages_switches(function.resolve()) else None
+
+
 def read_identity(folder: Path) -> Identity:
     link = folder / "device/driver"
     module = link.readlink().name if link.is_symlink() else "unknown"
@@ -83,6 +104,9 @@ def read_identity(folder: Path) -> Identity:
         driver=_DRIVER_OF_MODULE.get(module, module),
         numa_node=read_number(folder / "device/numa_node"),
         virtual_function=(folder / "device/physfn").exists(),
+        not_a_rail=_not_a_rail(folder / "device"),
+        firmware=read(folder / "fw_ver") or None,
+        pci_address=(folder / "device").resolve().name,
     )
 
 
@@ -169,6 +193,10 @@ def read_ports(folder: Path) -> list[Port]:
                 physical_state=read_number(port_folder / "phys_state"),
                 sm_lid=read_number(port_folder / "sm_lid") or 0,
                 gid_slots=len(names_in(port_folder / "gids")),
+                # sysfs shows only this namespace's interfaces, and leaves their folder.
+                lent=link_layer == "ethernet"
+                and (folder / "device/net").is_dir()
+                and not names_in(folder / "device/net"),
                 pkeys=[] if link_layer == "ethernet" else _read_pkeys(port_folder),
             )
         )

@@ -11,6 +11,7 @@ from rdmad.broker.broker import Broker
 from rdmad.broker.device_view import device_view
 from rdmad.broker.root_link import RootLink
 from rdmad.config.settings import Doctor
+from rdmad.devices.real import RealDevice
 from rdmad.devices.scanner import Scanner
 from rdmad.diagnosis import runner
 from rdmad.diagnosis.findings import adjusted, is_recent
@@ -39,6 +40,7 @@ SETTLE_SECONDS = 0.05
 IDS_THAT_NEED_THE_DAEMON = ("driver_error", "device_stuck")
 # The scan waits a moment for each slow device, so only one that hangs takes this long.
 SCAN_SECONDS = 120
+_IDS_OF_A_PORT = ("port_down", "port_slow", "port_lost", "port_awaited")
 _PORT_EVENTS = frozenset({"port_up", "port_down", "device_added", "device_removed", "device_renamed"})
 
 log = logging.getLogger(__name__)
@@ -73,6 +75,7 @@ class Health:
     def snapshot(self, rights: Rights = ALL_RIGHTS, *, with_jobs: bool = False) -> Snapshot:
         """It reads nothing, and has only what these rights may see."""
         books, host, now = self._books, self._host.host, time.time()
+        self._mark_switch_managers()
         devices = [device_view(self._broker, booked) for booked in books.devices.values()]
         self._past.keep_only(self._devices.is_wanted)
         self._past.observe(devices, now)
@@ -107,6 +110,12 @@ class Health:
             ]
             node.host = host._replace(cgroup_limits=over_own)
         return node
+
+    def _mark_switch_managers(self) -> None:
+        addresses = self._root.hardware.switch_managers if self._root.hardware else ()
+        for device in self._devices.by_id.values() if addresses else ():
+            if isinstance(device, RealDevice) and device.pci_address in addresses:
+                device.not_a_rail = "switch_management"
 
     def _dated(self, outcome: Outcome, now: float, rights: Rights, *, with_jobs: bool) -> Outcome:
         """Only a look at everything of a kind shows which findings of that kind have ended."""
@@ -151,7 +160,11 @@ class Health:
         numbers = {"", *map(str, device.ports if device else ()), *map(str, worked.ports if worked else ())}
         if subject is not None and not ((device or worked) and number in numbers):
             raise NotFound(f"there is no device or port {subject!r}, and none has been lost")
+        unlike = {each.subject for each in self.findings().findings if each.id in _IDS_OF_A_PORT}
         self._past.clear(name or None, int(number) if number else None, time.time())
+        ports = [f"{each.name}/{port}" for each in self._devices.by_id.values() for port in each.ports]
+        # Only what is at fault now, or `all` would excuse every port for good.
+        self._past.excuse(each for each in ports if each in unlike and subject in (None, each, each.partition("/")[0]))
         for counted in [each for each in self.readings.counters if subject in (None, each, each.partition("/")[0])]:
             del self.readings.counters[counted]
         self._has_news.set()

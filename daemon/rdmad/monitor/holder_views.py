@@ -49,6 +49,7 @@ def _figures(entry: Entry) -> dict[str, int]:
     return {
         "pinned_bytes": 0 if entry.exited_at else entry.facts.pinned_bytes,
         "locked_bytes": managed.account.locked_bytes if managed else 0,
+        "granted_bytes": managed.account.charged_bytes if managed else 0,
         "connections": managed.connections if managed else 0,
         "qps": objects["qp"],
         "cqs": objects["cq"],

@@ -5,12 +5,13 @@ import itertools
 import os
 import re
 import stat
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from rdmad.diagnosis.checks.memlock import LAUNCHER_FIXES
-from rdmad.diagnosis.snapshot import Adapter, DeviceFile, Gpu, PcieLink, Snapshot, Verbs
+from rdmad.diagnosis.snapshot import Adapter, BareFunction, DeviceFile, Gpu, PcieLink, Snapshot, Verbs
 from rdmad.host import cgroups, launchers, pci, sysfs
 from rdmad.protocol.devices import Device
 from rdmad.protocol.usage import CgroupLimit
@@ -18,8 +19,9 @@ from rdmad.protocol.usage import CgroupLimit
 MAX_LANES = 32
 FIRST_KERNEL_WITH_DMA_BUF = (5, 12)
 
-_INFINIBAND_CLASSES = (0x0207, 0x0C06)
+_INFINIBAND_CLASSES = (sysfs.INFINIBAND_CLASS, 0x0C06)
 _ETHERNET_CLASS, _MELLANOX = 0x0200, 0x15B3
+_DATA_DIRECT = "0x15b3:0x2100"
 # Where NCCL, RCCL and UCX look.
 _PEER_MEMORY_MODULES = {
     pci.NVIDIA: (
@@ -68,7 +70,7 @@ def _adapter(device: Device, folder: Path) -> Adapter:
         if (total := re.search(r"(?m)^TOTAL_ERR_\w+ ([0-9]+)$", sysfs.read(function / f"aer_dev_{kind}") or ""))
     }
     links = _link(function, "current"), _link(function, "max"), _link(function.parent, "max")
-    return Adapter(pci_path, board, sysfs.read(folder / "fw_ver"), *links, errors)
+    return Adapter(pci_path, board, pci.model_of(function), *links, errors)
 
 
 def adapters(roots: Roots, node: Snapshot) -> dict[str, Adapter]:
@@ -103,14 +105,25 @@ def redirecting_bridges(roots: Roots, node: Snapshot) -> list[str] | None:
     return pci.redirecting_bridges(roots.sys) if roots.sys and is_needed and any(pci.gpus(roots.sys)) else None
 
 
-def adapters_without_device(roots: Roots, node: Snapshot) -> list[str]:
+def adapters_without_device(roots: Roots, node: Snapshot) -> list[BareFunction]:
     """A function that was handed to a virtual machine or a pod is not ours to drive."""
     return [
-        folder.name
+        BareFunction(folder.name, pci.model_of(folder), kind in _INFINIBAND_CLASSES)
         for folder, kind in (pci.functions(roots.sys, _ETHERNET_CLASS, *_INFINIBAND_CLASSES) if roots.sys else ())
         if (kind in _INFINIBAND_CLASSES or sysfs.read_number(folder / "vendor") == _MELLANOX)
         and not ((folder / "infiniband").exists() or pci.is_passed_through(folder) or (folder / "physfn").exists())
     ]
+
+
+def has_data_direct(roots: Roots, node: Snapshot) -> bool:
+    """ConnectX-8 has a function of its own for that, beside the GPU."""
+    drivers = roots.sys / "bus/pci/drivers/mlx5_ib" if roots.sys else None
+    return bool(drivers and any(pci.model_of(drivers / each) == _DATA_DIRECT for each in sysfs.names_in(drivers)))
+
+
+def booted_at(roots: Roots, node: Snapshot) -> float | None:
+    seconds = sysfs.read_number(roots.proc / "uptime") if roots.proc else None
+    return None if seconds is None else time.time() - seconds
 
 
 def has_exclusive_namespaces(roots: Roots, node: Snapshot) -> bool:
@@ -174,6 +187,6 @@ Reader = Callable[[Roots, Snapshot], object]
 
 OF_THE_NODE: tuple[Reader, ...] = (
     *(adapters, gpus, redirecting_bridges, adapters_without_device),
-    *(has_exclusive_namespaces, verbs, free_blocks_by_order),
+    *(booted_at, has_data_direct, has_exclusive_namespaces, verbs, free_blocks_by_order),
 )
 OF_JOBS: tuple[Reader, ...] = (launcher_memlock_bytes, unit_memlock_bytes, cgroup_limits)

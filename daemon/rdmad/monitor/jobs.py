@@ -148,6 +148,7 @@ class Jobs:
         if not (kept := self._table.get(job_id)) or not (wait_status := trace.wait_status):
             return
         job, number = kept.item, wait_status & 0x7F
+        self._change(kept, last_seen=max(job.last_seen, trace.time))
         if not job.first_exit or job.first_exit.time < max(job.starts, default=0) - SAME_START_SECONDS:
             name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
             how = {"signal": name, "status": None} if number else {"signal": None, "status": wait_status >> 8}

@@ -14,14 +14,16 @@ COPY_NAME = "ports.json"
 def read_copy(folder: Path | None, root: Path | None, *stored: PortHistory) -> PortHistory:
     """Blocks. The copy is written first, so it is never older than what is `stored`.
 
-    Only what was learnt of the same devices in this boot counts, so a captured tree does not seem to have lost the
-    host's.
+    Only what was learnt of the same devices counts, so a captured tree does not seem to have lost the host's.
     """
     empty, records = PortHistory(boot_id=boot_id(), source=str(root)), list(stored)
     with contextlib.suppress(OSError, ValueError):
         if folder:
             records.insert(0, PortHistory.model_validate_json((folder / COPY_NAME).read_bytes()))
-    return next((each for each in records if (each.boot_id, each.source) == (empty.boot_id, empty.source)), empty)
+    found = next((each for each in records if each.source == empty.source), empty)
+    return (
+        found.model_copy(update={"version": 2}) if found.boot_id == empty.boot_id else found.in_new_boot(empty.boot_id)
+    )
 
 
 def _write_copy(folder: Path, text: str) -> None:

@@ -36,7 +36,7 @@ class Readings:
         folders = {
             device.name: folder
             for device, folder in self._roots.folders(node.devices)
-            if len(device.ports) <= MAX_PORTS_OF_ADAPTER
+            if len(device.ports) <= MAX_PORTS_OF_ADAPTER and device.not_a_rail != "switch_management"
         }
         await asyncio.gather(self._take_counters(folders), self._take_pauses(node))
         node.past.note_counted_drops(self.counters, node.now)

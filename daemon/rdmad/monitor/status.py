@@ -42,6 +42,7 @@ class DaemonStatus:
         self, broker: Broker, monitor: Monitor, root: RootLink, cgroup_limits: CgroupLimits, *, is_simulated: bool
     ) -> None:
         self.ready = asyncio.Event()
+        self._started_at = time.time()
         self._books, self._devices, self._monitor = broker.books, broker.devices, monitor
         self._root, self._cgroup_limits, self._is_simulated = root, cgroup_limits, is_simulated
         self._recent_fallbacks: FairTable[int, tuple[float, Event, Facts]] = FairTable(MAX_RECENT_FALLBACKS)
@@ -63,6 +64,7 @@ class DaemonStatus:
         rdma_connections = sum(booked.connections for booked in books.devices.values())
         return usage.Status(
             version=VERSION,
+            started=self._started_at,
             hostname=socket.gethostname(),
             monitor_only=books.config.monitor_only,
             simulated=self._is_simulated,

@@ -16,6 +16,7 @@ from rdmad.protocol.mads import Lid, ManagementClass
 MAX_PORT_NUMBER = 255
 
 GidType = Literal["ib", "roce_v1", "roce_v2"]
+NotARail = Literal["switch_management", "front_end"]
 ProfileName = Literal["mlx5", "mlx4", "irdma", "bnxt_re", "mana", "efa", "rxe", "pvrdma", "rdmavt"]
 DeviceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}$")]
 
@@ -61,10 +62,11 @@ class Port(Output):
     physical_state: int | None = Field(None, description="2 is polling, 3 disabled, and 5 link up.")
     sm_lid: int = Field(0, description="That of the subnet manager, once one has found the port.")
     gid_slots: int | None = Field(None, description="The size of the GID table. 0 if sysfs shows none.")
+    lent: bool = Field(False, description="Its interface is in another network namespace, such as a pod's.")
 
     @property
     def works(self) -> bool:
-        return self.state == "active" and (bool(self.gids) or self.gid_slots == 0)
+        return self.state == "active" and (bool(self.gids) or self.gid_slots == 0 or self.lent)
 
     @property
     def fabric(self) -> str:
@@ -97,6 +99,10 @@ class Device(Output):
     illustrative: list[str] = Field(description="Figures of a simulated device that have no source.")
     numa_node: int | None
     virtual_function: bool = Field(False, description="Of an adapter in this host.")
+    not_a_rail: NotARail | None = Field(
+        None, description="It manages NVSwitches, or is a front end that Azure may take."
+    )
+    firmware: str | None = None
     usable: bool
     unusable_because: str | None
     max_qp: int

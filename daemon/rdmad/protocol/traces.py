@@ -140,6 +140,7 @@ class Hardware(Input):
 
     redirecting_bridges: list[Id] | None = Field(None, max_length=MAX_BRIDGES, description="By their ACS settings.")
     driver_errors: list[DriverError] | None = Field(None, max_length=MAX_DRIVER_ERRORS)
+    switch_managers: list[Id] = Field([], max_length=MAX_BRIDGES, description="The functions that manage NVSwitches.")
 
 
 class Tracing(Input):

@@ -9,7 +9,7 @@ from rdmad.protocol.connections import HolderName, Transport
 
 MAX_IDS_IN_ONE_CALL = 1024
 # Holders are ranked by the first of these fields in which they differ.
-HOLDER_RANK = ("pinned_bytes", "locked_bytes", "connections", "qps", "cqs", "mrs")
+HOLDER_RANK = ("pinned_bytes", "granted_bytes", "connections", "qps", "cqs", "mrs")
 
 ShortfallKind = Literal["interrupted", "tcp", "shrunken", "elastic"]  # The worst first.
 Shown = Literal["all", "own", "node"]
@@ -86,6 +86,7 @@ class NarrowPath(Output):
 class Status(Output):
     version: str
     hostname: str
+    started: float = Field(0, description="When the daemon started, in seconds since 1970.")
     monitor_only: bool
     simulated: bool
     ready: bool
@@ -174,6 +175,9 @@ class Holder(Output):
     pins_refused: int = Field(0, description="Those that were refused, so that their data went without one-sided RDMA.")
     last_pin_refusal: str | None = Field(None, description="Why the latest was.")
     locked_bytes: int = Field(description="What counts against its memlock limit, over all devices.")
+    granted_bytes: int = Field(
+        0, description="Its queues, its slabs and its own registered buffers, as quotas count them."
+    )
     memlock_limit_bytes: int | None
     memlock_exempt: bool = Field(description="It has CAP_IPC_LOCK, so the limit does not bind it.")
     pinned_bytes: int = Field(description="All that the kernel has pinned for it.")

@@ -1,4 +1,4 @@
-"""What a driver's line in the kernel's log means. The messages are those that no user's program can cause."""
+"""What a driver's line in the kernel's log means. No user's program can cause a fatal one."""
 
 import re
 from typing import Literal
@@ -11,8 +11,8 @@ _LINE = re.compile(rf"(?:mlx5_core|mlx4_core|bnxt_en|ice|irdma|efa) ({pci.ADDRES
 _MESSAGES: dict[Meaning, tuple[str, ...]] = {
     "recovered": ("health recovery succeeded",),
     "fatal": (
-        *("device's health compromised", "health recovery failed", "unrecoverable hardware error"),  # mlx5
-        *("timeout. Will cause a leak of a command resource", "Driver is in error state", "PCI slot is unavailable"),
+        *("health recovery failed", "unrecoverable hardware error"),  # mlx5
+        *("Driver is in error state", "PCI slot is unavailable"),
         *("Internal error detected", "timed out (go bit not cleared)"),  # mlx4
         *("Firmware not responding", "Firmware reset aborted", "FW STALL Detected"),  # bnxt
         *("Rebuild failed, unload and reload driver", "device is unrecoverable", "critical PE Error"),  # ice, irdma
@@ -20,6 +20,8 @@ _MESSAGES: dict[Meaning, tuple[str, ...]] = {
     ),
     "warning": (
         *("Health issue observed", "mlx5_pci_err_detected", "High temperature on sensors", "Cable error"),  # mlx5
+        # A job's slow command can cause these two, and no recovery need follow.
+        *("device's health compromised", "timeout. Will cause a leak of a command resource"),
         "Detected insufficient power on the PCIe slot",
         *("Temperature Threshold was reached", "Bad cable detected", "mlx4_pci_err_detected"),  # mlx4
         *("Detected firmware fatal condition", "Fatal firmware reset event", "Chip temperature has gone above"),  # bnxt

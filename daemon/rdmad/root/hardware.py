@@ -1,4 +1,4 @@
-"""Reads for the daemon's checks what it may not: the settings of PCI bridges, and the kernel's log."""
+"""Reads for the daemon's checks what it may not: the settings of PCI bridges, adapters' VPD, and the kernel's log."""
 
 import asyncio
 import contextlib
@@ -28,11 +28,13 @@ class HardwareWatch:
     ) -> None:
         self._report, self._root, self._kernel_log = report, root, kernel_log
         self._bridges: list[str] | None = None
+        self._switch_managers: list[str] = []
         self._errors: dict[tuple[str, bool], DriverError] | None = None  # The latest of each gravity, by address.
 
     def _tell(self) -> None:
         errors = None if self._errors is None else list(self._errors.values())
-        self._report(Hardware(redirecting_bridges=self._bridges and self._bridges[:MAX_BRIDGES], driver_errors=errors))
+        bridges = self._bridges and self._bridges[:MAX_BRIDGES]
+        self._report(Hardware(redirecting_bridges=bridges, driver_errors=errors, switch_managers=self._switch_managers))
 
     def _note(self, errors: dict[tuple[str, bool], DriverError], record: str) -> bool:
         """A record is `PRIORITY,SEQUENCE,MICROSECONDS,FLAGS;TEXT`, and then lines of keys."""
@@ -84,5 +86,6 @@ class HardwareWatch:
                 self._errors = errors
             while True:
                 self._bridges = await asyncio.to_thread(pci.redirecting_bridges, self._root)
+                self._switch_managers = (await asyncio.to_thread(pci.switch_managers, self._root))[:MAX_BRIDGES]
                 self._tell()
                 await asyncio.sleep(BRIDGES_EVERY_SECONDS)

@@ -1,14 +1,17 @@
 """Prometheus metrics. They come from running totals, so a scrape costs the same however many connections there are."""
 
 import heapq
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 
 from prometheus_client import Metric, ProcessCollector
 
 from rdmad.api import views
 from rdmad.api.caller import Caller
 from rdmad.api.service import Service
+from rdmad.diagnosis.counter_history import HOUR_SECONDS
 from rdmad.diagnosis.findings import adjusted
 from rdmad.monitor.status import VERSION
 from rdmad.policy.mad_queue import MadQueue
@@ -20,6 +23,11 @@ from rdmad.server.port_metrics import PortMetrics
 
 MAX_HOLDER_SERIES = 20
 MAX_JOB_SERIES = 100
+
+
+def _may_name(rights: Rights, job_id: str, uid: int | None) -> bool:
+    """The id of a user's own systemd has their uid in it."""
+    return rights.may_see(uid) or not job_id.startswith("unit:user@")
 
 
 class Metrics:
@@ -48,6 +56,7 @@ class Metrics:
         yield from self._memory(rights)
         yield from self._mads()
         yield from self._jobs(rights)
+        yield from self._quotas(rights)
         yield from self._health(rights)
 
     def _health(self, rights: Rights) -> Iterator[Metric]:
@@ -81,8 +90,7 @@ class Metrics:
             ("state",),
             [(("live",), len(live)), (("ended",), monitor.jobs.count() - len(live))],
         )
-        # The id of a user's own systemd has their uid in it.
-        shown = (job for job in live if rights.may_see(job.uid) or not job.id.startswith("unit:user@"))
+        shown = (job for job in live if _may_name(rights, job.id, job.uid))
         largest = heapq.nlargest(MAX_JOB_SERIES, shown, key=lambda job: (job.pinned_bytes, job.qps, job.connections))
         objects = (
             ((printable(job.id), kind), count)
@@ -96,10 +104,47 @@ class Metrics:
         for (kind, _, cause), count in totals.items():
             by_kind[kind, cause] += count
         yield family("incidents_total", "Things that went wrong.", ("kind", "cause"), by_kind.items())
+        yield family(
+            "job_incident_timestamp_seconds",
+            f"The first incident of each cause within the last hour, for the {MAX_JOB_SERIES} latest jobs.",
+            ("job_id", "cause"),
+            self._first_incidents(rights).items(),
+        )
         refused = (((call, cause), count) for (kind, call, cause), count in totals.items() if kind == "refused")
         yield family("refusals_total", "Verbs calls that were refused.", ("call", "cause"), refused)
         yield single("tracing", "1 while the kernel's refusals are recorded.", monitor.canary.tracing.is_on)
         yield single("trace_records_lost_total", "Records that found no room.", self._service.root.records_lost)
+
+    def _first_incidents(self, rights: Rights) -> dict[tuple[str, ...], float]:
+        since, by_job = time.time() - HOUR_SECONDS, defaultdict[str, dict[str, float]](dict)
+        for each in (kept.item for kept in self._service.monitor.incidents.of_job(None)):
+            if each.job and each.time > since and not each.handled and _may_name(rights, each.job, each.uid):
+                by_job[each.job].setdefault(each.cause, each.first_time)
+        latest = heapq.nlargest(MAX_JOB_SERIES, by_job, key=lambda job: max(by_job[job].values()))
+        return {(printable(job), cause): at for job in latest for cause, at in by_job[job].items()}
+
+    def _quotas(self, rights: Rights) -> Iterator[Metric]:
+        """A quota or a cgroup that names a user is only numbered, for those who may not see users."""
+        ratios: dict[tuple[str, ...], float] = {}
+        for number, quota in enumerate((each.fullest() for each in self._service.books.quotas), 1):
+            settings = quota.settings
+            is_private = settings.user is not None or settings.holder or "user-" in (settings.cgroup or "")
+            name = f"quota {number}" if is_private and not rights.sees_all else printable(settings.subject)
+            if settings.connections:
+                ratios[name, "connections"] = quota.connections / settings.connections
+            if settings.bytes and quota.budget.limit_bytes:
+                ratios[name, "bytes"] = quota.budget.used_bytes / quota.budget.limit_bytes
+        limits = [
+            each for entry in self._service.monitor.census.entries() if entry.seen for each in entry.seen.cgroup_limits
+        ]
+        of_cgroups: dict[tuple[str, ...], float] = {}
+        for each in sorted((each for each in limits if each.limit), key=lambda each: each.used / each.limit):
+            path = each.cgroup if rights.sees_all or "/user-" not in each.cgroup else "/user.slice/*"
+            of_cgroups[printable(f"cgroup {path}"), each.resource] = each.used / each.limit
+        ratios |= dict(heapq.nlargest(MAX_JOB_SERIES, of_cgroups.items(), key=itemgetter(1)))
+        yield family(
+            "quota_used_ratio", "Of a quota's limit, or of a cgroup's rdma.max.", ("quota", "resource"), ratios.items()
+        )
 
     def _mads(self) -> Iterator[Metric]:
         mads = self._service.mads

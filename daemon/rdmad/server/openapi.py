@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from rdmad.api.operations import OPERATIONS, Operation
 from rdmad.api.operations.table import Http
 from rdmad.monitor.status import VERSION
+from rdmad.server.field_words import MEANINGS
 from rdmad.server.http_guard import PROBLEM_TYPE, HttpProblem
 
 Schema = dict[str, Any]
@@ -26,7 +27,11 @@ _PLAIN_ROUTES = {
 
 def _schema(model: type[BaseModel], mode: JsonSchemaMode, components: Schema) -> Schema:
     schema = model.model_json_schema(mode=mode, ref_template="#/components/schemas/{model}")
-    components.update(schema.pop("$defs", {}))
+    components.update(parts := schema.pop("$defs", {}))
+    for part in (schema, *parts.values()):
+        for name, field in part.get("properties", {}).items():
+            if words := MEANINGS.get(f"{part['title']}.{name}") or MEANINGS.get(name):
+                field.setdefault("description", words)
     return schema
 
 
@@ -59,7 +64,12 @@ def _describe(operation: Operation, route: Http, components: Schema) -> Schema:
     else:
         # A query string has no null.
         parameters += [
-            {"name": name, "in": "query", "schema": field.get("anyOf", [field])[0]}
+            {
+                "name": name,
+                "in": "query",
+                "description": field.get("description"),
+                "schema": field.get("anyOf", [field])[0],
+            }
             for name, field in inputs["properties"].items()
         ]
     if route.method != "GET":

@@ -1,13 +1,14 @@
 """How each driver sizes a QP. The simulator obeys these rules, and the books price real devices by them."""
 
 import errno
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from rdmad.verbs.interface import NO_SIZE_LIMIT, Caps, Limits
 
-PAGE_BYTES = 4096
+PAGE_BYTES = mmap.PAGESIZE
 CQE_BYTES = 64
 
 
@@ -247,12 +248,13 @@ _BY_DRIVER = PROFILES | {
     "hfi1": PROFILES["rdmavt"],
     "qib": PROFILES["rdmavt"],
     "siw": replace(UNKNOWN_DRIVER, is_software=True),
+    "ionic": replace(UNKNOWN_DRIVER, takes_dma_buf=True, resizes_cq_safely=False, flush_gives_event=False),
 }
 
-_PROVIDER_NAMES = {"hfi1": "hfi1verbs", "qib": "ipathverbs", "pvrdma": "vmw_pvrdma"}
+PROVIDER_NAMES = {"hfi1": "hfi1verbs", "qib": "ipathverbs", "pvrdma": "vmw_pvrdma"}
 # By the start of the name of its file in rdma-core.
 PROFILE_BY_PROVIDER = {
-    f"lib{_PROVIDER_NAMES.get(driver, driver)}": profile for driver, profile in _BY_DRIVER.items() if driver != "rdmavt"
+    f"lib{PROVIDER_NAMES.get(driver, driver)}": profile for driver, profile in _BY_DRIVER.items() if driver != "rdmavt"
 }
 
 

@@ -22,6 +22,7 @@ static const struct provider {
 	{"libhfi1verbs", {true, true, true, true}},
 	{"libipathverbs", {true, true, true, true}},
 	{"libsiw", {true, true, true, false}},
+	{"libionic", {false, false, false, false}},
 	{"", {false, true, true, false}},
 };
 // clang-format on

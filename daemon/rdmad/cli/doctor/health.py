@@ -6,14 +6,15 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
-from rdmad.cli.common import call
+from rdmad.cli.common import call, json_option, print_json
 from rdmad.config.file import DEFAULT_PATH, ConfigError, load_config
 from rdmad.diagnosis.findings import Finding, adjusted
 from rdmad.protocol.errors import Error
@@ -27,17 +28,25 @@ DAEMON_SECONDS = 0.8
 DEADLINE_SECONDS = 2.0
 MAX_LINE_CHARACTERS = 240
 
-Judge = Callable[[], Awaitable[tuple[int, str]]]
+
+class Verdict(NamedTuple):
+    status: int
+    line: str
+    findings: Sequence[Finding] = ()
 
 
-def _verdict(findings: list[Finding]) -> tuple[int, str]:
-    """Its start says most, since Slurm and Kubernetes cut it short."""
-    if failures := [each for each in findings if each.makes_unfit]:
-        more = f" (and {len(failures) - 1} more)" * (len(failures) > 1)
-        return UNFIT, f"{failures[0].id} {failures[0].subject}{more}: {failures[0].evidence}"
-    ids = {each.id for each in findings if each.scope == "node"}
-    warnings = sorted(ids, key=lambda each: (each != "daemon_unresponsive", each))  # Scripts look for that one.
-    return FIT, f"ok, with warnings: {', '.join(warnings)}" if warnings else "ok"
+Judge = Callable[[], Awaitable[Verdict]]
+
+
+def _verdict(findings: list[Finding]) -> Verdict:
+    """Its start says most, since Slurm and Kubernetes cut it short. So a port's name comes before a count of ports."""
+    of_node = [each for each in findings if each.scope == "node"]
+    if failures := sorted((each for each in of_node if each.makes_unfit), key=lambda each: each.id == "ports_missing"):
+        others = {each.subject for each in failures if each.id != "ports_missing"} - {failures[0].subject}
+        more = f" (and {len(others)} more)" * bool(others)
+        return Verdict(UNFIT, f"{failures[0].id} {failures[0].subject}{more}: {failures[0].evidence}", of_node)
+    warnings = sorted({each.id for each in of_node}, key=lambda each: (each != "daemon_unresponsive", each))
+    return Verdict(FIT, f"ok, with warnings: {', '.join(warnings)}" if warnings else "ok", of_node)
 
 
 def _why_kept_out(absence: NoDaemon | TimeoutError | None) -> NoDaemon | None:
@@ -47,16 +56,15 @@ def _why_kept_out(absence: NoDaemon | TimeoutError | None) -> NoDaemon | None:
     return None
 
 
-async def _judge(config_path: Path | None, sysfs: Path | None, clear: str | None) -> tuple[int, str]:
-    if clear is not None:
-        await call("ClearFindings", subject=None if clear == "all" else clear)
+async def _judge(config_path: Path | None, sysfs: Path | None) -> tuple[Verdict, bool]:
+    """With whether it is the daemon's."""
     absence: NoDaemon | TimeoutError | None = None
     if not (config_path or sysfs):
         try:
             page = FindingPage.model_validate(
                 await asyncio.wait_for(call("ListFindings", scope="node"), DAEMON_SECONDS)
             )
-            return _verdict([Finding(**each.model_dump()) for each in page.items])
+            return _verdict([Finding(**each.model_dump()) for each in page.items]), True
         except (NoDaemon, TimeoutError) as error:
             absence = error
     from rdmad.cli.doctor.examination import quickly  # The usual way has no time to load the checks.
@@ -65,12 +73,22 @@ async def _judge(config_path: Path | None, sysfs: Path | None, clear: str | None
     config = load_config(config_path)
     require_known(config.doctor.severity)
     examination = await quickly(config, sysfs, absence, DAEMON_SECONDS)
-    status, line = _verdict(adjusted(examination.outcome.findings, config.doctor))
-    return (
-        (UNKNOWN, f"cannot tell: {why}")
-        if status == FIT and (why := _why_kept_out(examination.absence))
-        else (status, line)
-    )
+    verdict = _verdict(adjusted(examination.outcome.findings, config.doctor))
+    if verdict.status == FIT and (why := _why_kept_out(examination.absence)):
+        return Verdict(UNKNOWN, f"cannot tell: {why}"), False
+    return verdict, not (sysfs or examination.absence)
+
+
+async def _judge_as_asked(config_path: Path | None, sysfs: Path | None, clear: str | None, was: str | None) -> Verdict:
+    if clear is not None:
+        await call("ClearFindings", subject=None if clear == "all" else clear)
+    verdict, is_the_daemons = await _judge(config_path, sysfs)
+    if was is not None and verdict.status == FIT:
+        from rdmad.cli.doctor.recovery import why_in_doubt
+
+        if why := await why_in_doubt(was, verdict.findings, load_config(config_path), sysfs, is_the_daemons):
+            return verdict._replace(status=UNKNOWN, line=f"cannot tell that it has recovered: {why}")
+    return verdict
 
 
 def _look(judge: Judge, parent: Connection) -> None:
@@ -80,11 +98,11 @@ def _look(judge: Judge, parent: Connection) -> None:
     try:
         parent.send(asyncio.new_event_loop().run_until_complete(judge()))
     except (ConfigError, Error, OSError, ValueError) as error:
-        parent.send((UNKNOWN, f"cannot tell: {error}"))
+        parent.send(Verdict(UNKNOWN, f"cannot tell: {error}"))
     os._exit(0)
 
 
-def _look_in_time(judge: Judge) -> tuple[int, str]:
+def _look_in_time(judge: Judge) -> Verdict:
     """In a child, since a process cannot exit while one of its threads is stuck in a driver."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     if not (child := os.fork()):
@@ -94,11 +112,13 @@ def _look_in_time(judge: Judge) -> tuple[int, str]:
             os._exit(1)
     theirs.close()
     try:
-        verdict: tuple[int, str] = (
-            ours.recv() if ours.poll(DEADLINE_SECONDS) else (UNKNOWN, "cannot tell: the host did not answer in time")
+        verdict: Verdict = (
+            ours.recv()
+            if ours.poll(DEADLINE_SECONDS)
+            else Verdict(UNKNOWN, "cannot tell: the host did not answer in time")
         )
     except EOFError:
-        verdict = UNKNOWN, "cannot tell: the check itself failed; run rdmactl doctor"
+        verdict = Verdict(UNKNOWN, "cannot tell: the check itself failed; run rdmactl doctor")
     os.kill(child, signal.SIGKILL)
     return verdict
 
@@ -115,11 +135,17 @@ def _look_in_time(judge: Judge) -> tuple[int, str]:
 @click.option(
     "--clear", metavar="SUBJECT", help="First forget the losses, flaps and errors of a DEVICE, a DEVICE/PORT, or all."
 )
-def health(config_path: Path | None, sysfs: Path | None, clear: str | None) -> None:
+@click.option("--was", metavar="LINE", help="Exit 0 only on evidence that what this earlier line said is over.")
+@json_option
+def health(config_path: Path | None, sysfs: Path | None, clear: str | None, was: str | None, as_json: bool) -> None:
     """Say in one line, within 3 s, whether this node is fit for jobs. No job's own trouble counts.
 
     Exits 0 if it is fit, 1 if it is not, and 2 if that cannot be told.
     """
-    status, line = _look_in_time(partial(_judge, config_path, sysfs, clear))
-    click.echo(printable(line)[:MAX_LINE_CHARACTERS])
+    status, line, findings = _look_in_time(partial(_judge_as_asked, config_path, sysfs, clear, was))
+    if as_json:
+        verdict = ("fit", "unfit", "unknown")[status]
+        print_json({"verdict": verdict, "line": line, "findings": [each._asdict() for each in findings]})
+    else:
+        click.echo(printable(line)[:MAX_LINE_CHARACTERS])
     sys.exit(status)

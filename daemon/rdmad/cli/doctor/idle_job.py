@@ -13,12 +13,12 @@ from rdmad.protocol.identity import Launcher, is_named, job_of
 from rdmad.protocol.incidents import Incident
 from rdmad.protocol.jobs import Job
 from rdmad.protocol.usage import Peaks
+from rdmad.verbs.profiles import PROVIDER_NAMES
 
 MAX_ENVIRONMENT_BYTES = 1 << 20
 MAX_FOLDERS = 64
 
 _LIBRARY_FOLDERS = ("usr/lib64", "usr/lib", "lib64", "lib", "usr/local/lib", "usr/local/lib64")
-_PROVIDER_OF_DRIVER = {"pvrdma": "vmw_pvrdma", "hfi1": "hfi1verbs", "qib": "ipathverbs"}
 
 
 def _youngest_process(text: str) -> tuple[int, process.Facts, Job] | None:
@@ -58,7 +58,7 @@ def _lacks(pid: int, devices: list[Device]) -> Iterator[tuple[str, str]]:
     if not any(name.startswith(("libibverbs.so", "libibverbs-")) for name in libraries):
         yield "provider_missing", "It has no libibverbs in the usual folders, or on its LD_LIBRARY_PATH."
     else:
-        providers = {_PROVIDER_OF_DRIVER.get(each.driver, each.driver) for each in devices}
+        providers = {PROVIDER_NAMES.get(each.driver, each.driver) for each in devices}
         if not any(name.startswith(f"lib{each}") for each in providers for name in libraries):
             yield "provider_missing", f"Its libibverbs has no provider for {' or '.join(sorted(providers))}."
     if not any(name.startswith("uverbs") for name in files):

@@ -9,7 +9,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from rdmad.cli.common import Row, list_all
+from rdmad.cli.common import Row, call, list_all
 from rdmad.cli.selftest import device as on_device
 from rdmad.cli.selftest import traffic
 from rdmad.cli.selftest.checks import Failed, Outcome
@@ -78,11 +78,13 @@ def _chosen(devices: list[Device], name: str | None) -> list[Device]:
 
 async def _devices(stack: contextlib.ExitStack) -> list[Device]:
     try:
-        found = await list_all("ListDevices")
+        needs_own = (await call("GetStatus"))["status"]["monitor_only"]
     except NoDaemon:
+        needs_own = True
+    if needs_own:
         started = await asyncio.to_thread(private.start, stack, "pool.reserve = 0", simulate=False)
         stack.enter_context(traffic.daemon_at(started.socket))
-        found = await list_all("ListDevices")
+    found = await list_all("ListDevices")
     return [Device.model_validate(each) for each in found["items"]]
 
 

@@ -14,6 +14,8 @@ def _between(adapter: list[str], gpu: list[str]) -> list[str]:
 
 
 def _rule(node: Snapshot) -> Iterator[Finding]:
+    if node.host.has_data_direct:
+        raise CannotCheck("Data Direct needs some of its bits on; rdma-core's `rdma_topo check` knows which")
     on_the_way = {
         device.name: {bridge for gpu in node.host.gpus for bridge in _between(adapter.pci_path, gpu.pci_path)}
         for device, adapter in node.adapters()

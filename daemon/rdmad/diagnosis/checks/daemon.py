@@ -43,6 +43,7 @@ def _fallbacks(status: Status, now: float) -> Iterator[Finding]:
             latest.setdefault(fallback.reason, fallback)
     for reason, fallback in latest.items():
         text = f"{fallback.holder} went to TCP {age_text(now - fallback.time)} ago. {fallback.meaning}"
+        text += f" Detail: {fallback.detail}"
         yield Finding("recent_fallback", "warning", reason, text, fallback.fix, "job")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rdmad.diagnosis.check import Check, some_of
+from rdmad.diagnosis.counted_failures import FATAL
 from rdmad.diagnosis.counter_history import Counted
 from rdmad.diagnosis.findings import Finding
 from rdmad.diagnosis.snapshot import Snapshot
@@ -28,6 +29,7 @@ _RECOVERIES = Kind(None, 5 / 60, _CABLE)
 _BAD_PACKETS = Kind(None, 10, _CABLE)
 _DISCARDS = Kind(None, 100, "Check PFC and ECN, and that the MTU is the same across the fabric.")
 _OF_PROGRAMS = Kind(None, 10, "A program or its peer is at fault, or packets are lost. See rdmactl holders.", "job")
+_FAILED_QP = Kind(0, 0, "Each is a QP that has failed. See whose, and why: rdmactl incidents --since 1h", "job")
 
 _KINDS = {
     name: kind
@@ -43,8 +45,12 @@ _KINDS = {
     )
     for name in names.split()
 }
-# Any other that is spelt like an error. The last is mlx4's, whose names are all initials.
-_SPELT_AS_ERROR = re.compile(r"err|discard|drop|downed|out_of_|time_?out|exceeded|nak|oos|^[rs]q_num_", re.IGNORECASE)
+# Any other that has one of these words is an error of programs'. mlx4's names are all initials.
+_WORDS_OF_ERRORS = re.compile(
+    r" (err(or)?s?|discards?|drop(s|ped)?|downed|out of|time ?out|exceed(s|ed)?|naks?|oos|[rs]q num"
+    r"|invalid|mismatch|malformed|no perm|cqovf) "
+)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # InfiniBand's own counters, by the widths in the kernel's core/sysfs.c. They stop at the top, and do not wrap.
 _CEILINGS = {
     name: (1 << bits) - 1
@@ -61,14 +67,17 @@ MAX_NAMES_CACHED = 4096
 
 
 @functools.lru_cache(MAX_NAMES_CACHED)
-def _kind_of(name: str) -> Kind | None:
-    return _KINDS.get(name) or (_OF_PROGRAMS if _SPELT_AS_ERROR.search(name) else None)
+def kind_of(name: str) -> Kind | None:
+    if name in FATAL:
+        return _FAILED_QP
+    words = " ".join(_WORD.findall(name)).lower()
+    return _KINDS.get(name) or (_OF_PROGRAMS if _WORDS_OF_ERRORS.search(f" {words} ") else None)
 
 
 def rising(subject: str, counted: Counted, *, any_rise_counts: bool = False) -> Iterator[Finding]:
     found: dict[str, Kind] = {}
     for name, rise in counted.in_last_hour.items():
-        if not (kind := _kind_of(name)):
+        if not (kind := kind_of(name)):
             continue
         if any_rise_counts:
             found[f"{name} +{rise} in {counted.recent_seconds:.3g} s"] = kind

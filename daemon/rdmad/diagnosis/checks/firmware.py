@@ -11,8 +11,8 @@ from rdmad.diagnosis.snapshot import Snapshot
 def _rule(node: Snapshot) -> Iterator[Finding]:
     by_board: dict[str, dict[str, str]] = defaultdict(dict)
     for device, adapter in node.adapters():
-        if adapter.board and adapter.firmware:
-            by_board[adapter.board][device.name] = adapter.firmware
+        if adapter.board and device.firmware:
+            by_board[adapter.board][device.name] = device.firmware
     for board, versions in by_board.items():
         ((usual, _),) = Counter(sorted(versions.values(), reverse=True)).most_common(1)
         for name, version in versions.items():

@@ -19,8 +19,14 @@ def _rule(node: Snapshot) -> Iterator[Finding]:
                     "Reseat or replace the cable and its transceivers, unless the subnet manager's log explains it. "
                     f"Then: rdmactl health --clear {subject}"
                 )
+                since = port.drops[MIN_DROPS - 1 - drops]
                 yield Finding(
-                    "link_flapping", severity_of_loss(node.expected, subject, port.rate_gbps), subject, text, fix
+                    "link_flapping",
+                    severity_of_loss(node.expected, subject, port.rate_gbps),
+                    subject,
+                    text,
+                    fix,
+                    since=since,
                 )
 
 

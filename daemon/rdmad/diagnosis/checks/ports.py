@@ -7,11 +7,13 @@ from rdmad.config.settings import Doctor, ExpectedPorts
 from rdmad.diagnosis.check import Check, some_of
 from rdmad.diagnosis.findings import Finding
 from rdmad.diagnosis.port_history import MAX_PORTS_OF_ADAPTER, is_the_nodes_own
+from rdmad.diagnosis.rails import like_ports
 from rdmad.diagnosis.snapshot import Snapshot
 from rdmad.protocol.devices import Device, Port
 from rdmad.protocol.findings import Severity
 
 LINK_UP = 5
+SLOW_FIX = "Reseat or replace the cable, and check the switch port's speed."
 
 Ports = dict[str, tuple[Device, Port]]
 
@@ -47,7 +49,19 @@ def _is_slow(port: Port, rate_gbps: float | None) -> bool:
     return rate_gbps is not None and port.rate_gbps is not None and port.rate_gbps < rate_gbps
 
 
-def _shortfall(subject: str, ports: Ports, count: int | None, rate_gbps: float | None) -> Iterator[Finding]:
+def _likely_missing(node: Snapshot, ports: Ports) -> Ports:
+    """Of the ports that are down, those that do not seem to be merely unused."""
+    down = {name: each for name, each in ports.items() if not each[1].works}
+    among_working = {
+        each.subject for group in like_ports(node) if any(each.port.works for each in group) for each in group
+    }
+    signs = (node.past.worked, lambda name: down[name][1].state in ("init", "armed"), among_working.__contains__)
+    return next(filter(None, ({name: down[name] for name in down if sign(name)} for sign in signs)), down)
+
+
+def _shortfall(
+    node: Snapshot, subject: str, ports: Ports, count: int | None, rate_gbps: float | None
+) -> Iterator[Finding]:
     """With no count, every port that works must have the rate."""
     working = {name: port for name, (_, port) in ports.items() if port.works}
     good = [port for port in working.values() if not _is_slow(port, rate_gbps)]
@@ -65,12 +79,10 @@ def _shortfall(subject: str, ports: Ports, count: int | None, rate_gbps: float |
         yield Finding(
             "ports_missing", "failure", subject, text, "Look for a lost adapter with lspci and dmesg, or a lost link."
         )
-        yield from _all_down(ports, "failure")
+        yield from _all_down(_likely_missing(node, ports), "failure")
     for name, port in slow.items():
         text = f"It runs at {port.rate_gbps:g} Gb/s, and the config expects {rate_gbps:g}."
-        yield Finding(
-            "port_slow", "failure", name, text, "Reseat or replace the cable, and check the switch port's speed."
-        )
+        yield Finding("port_slow", "failure", name, text, SLOW_FIX)
 
 
 def _names(wanted: ExpectedPorts, subject: str) -> bool:
@@ -88,16 +100,17 @@ def severity_of_loss(expected: Doctor, subject: str, rate_gbps: float | None) ->
 
 def _rule(node: Snapshot) -> Iterator[Finding]:
     expected = node.expected
-    ports = {f"{device.name}/{port.number}": (device, port) for device in node.devices for port in device.ports}
-    yield from _shortfall("host", ports, expected.expect_ports, expected.expect_rate_gbps)
+    devices = [each for each in node.devices if each.not_a_rail != "switch_management"]
+    ports = {f"{device.name}/{port.number}": (device, port) for device in devices for port in device.ports}
+    yield from _shortfall(node, "host", ports, expected.expect_ports, expected.expect_rate_gbps)
     for wanted in expected.port:
         named = {
             subject: each for subject, each in ports.items() if _names(wanted, subject) and is_the_nodes_own(each[0])
         }
         count = max(1, len(named)) if wanted.count is None else wanted.count
-        yield from _shortfall(wanted.name, named, count, wanted.rate_gbps)
+        yield from _shortfall(node, wanted.name, named, count, wanted.rate_gbps)
     # Once the config says what is expected, any other port is merely uncabled.
-    if expected.port or expected.expect_ports is not None:
+    if node.has_expectations:
         return
     severity: Severity = "warning" if any(port.state == "active" for _, port in ports.values()) else "failure"
     yield from _all_down(ports, severity)

@@ -1,10 +1,13 @@
 """Whether the modules, the libraries and the device files that programs need are there."""
 
 import stat
+from collections import defaultdict
 from collections.abc import Iterator
 
 from rdmad.diagnosis.check import Check
 from rdmad.diagnosis.findings import Finding
+from rdmad.diagnosis.port_history import is_the_nodes_own
+from rdmad.diagnosis.rails import card_of, is_incomplete
 from rdmad.diagnosis.snapshot import DeviceFile, Snapshot, Verbs
 from rdmad.protocol.devices import Device
 from rdmad.protocol.findings import Scope, Severity
@@ -42,11 +45,25 @@ def _verbs(node: Snapshot, verbs: Verbs) -> Iterator[Finding]:
     yield from missing_providers(verbs, unusable, scope)
 
 
-def _rule(node: Snapshot) -> Iterator[Finding]:
-    for address in node.host.adapters_without_device:
+def _bare_functions(node: Snapshot) -> Iterator[Finding]:
+    """A lone Ethernet adapter may never have been meant for RDMA. In a RoCE bond, one function stands for its card."""
+    driven, bare = defaultdict[str | None, set[str]](set), defaultdict[str | None, set[str]](set)
+    for _, adapter in node.adapters():
+        driven[adapter.model].update(map(card_of, adapter.pci_path[-1:]))
+    for each in node.host.adapters_without_device:
+        bare[each.model].update({card_of(each.address)} - driven[each.model])
+    for each in node.host.adapters_without_device:
+        is_needed = (each.is_infiniband and not any(map(is_the_nodes_own, node.devices))) or is_incomplete(
+            len(driven[each.model]), len(driven[each.model] | bare[each.model])
+        )
+        is_failure = is_needed and card_of(each.address) in bare[each.model] and not node.has_expectations
         text = "This PCI adapter can do RDMA, but has no RDMA device."
         fix = "Load the adapter's RDMA module, such as mlx5_ib, and read dmesg."
-        yield Finding("module_missing", "warning", address, text, fix)
+        yield Finding("module_missing", "failure" if is_failure else "warning", each.address, text, fix)
+
+
+def _rule(node: Snapshot) -> Iterator[Finding]:
+    yield from _bare_functions(node)
     if node.host.has_exclusive_namespaces:
         text = (
             "The kernel shows each RDMA device in one network namespace only, so rdmad sees none that a pod was given."

@@ -1,10 +1,11 @@
 // The host's totals, its budgets and its quotas.
 
 import { byId, html, show, small, table } from "./dom.js";
+import { firstItems, firstOf, narrowed } from "./lists.js";
 import { meter, plot, share, toneOf } from "./plots.js";
-import { count, firstOf, plural, printable, size, sum } from "./text.js";
+import { count, plural, printable, size, sum } from "./text.js";
 
-const MAX_QUOTAS_SHOWN = 25;
+const FIRST_QUOTAS = 25;
 
 export const totalSamples = (status) => [
   ["rdma", status.working_rdma_connections],
@@ -41,7 +42,7 @@ export function showTotals(status) {
   );
 }
 
-export function showQuotas(quotas) {
+export function showQuotas(quotas, search) {
   const use = (used, limit, format) =>
     limit == null ? format(used) : [format(used), small(freeOf(used, limit, format)), meter(share(used, limit))];
   const failure = ({ error }) => error && html("small", "toned bad", `rdma.max is not set: ${printable(error)}`);
@@ -50,9 +51,9 @@ export function showQuotas(quotas) {
     ["Connections", "", (quota) => use(quota.connections, quota.max_connections, count)],
     ["Memory", "", (quota) => use(quota.used_bytes, quota.limit_bytes, size)],
   ];
-  const items = quotas
-    .toSorted((a, b) => Boolean(b.error) - Boolean(a.error) || b.used_bytes - a.used_bytes)
-    .slice(0, MAX_QUOTAS_SHOWN);
-  byId("quotas").parentNode.hidden = !quotas.length;
-  show("quotas", table(columns, items, (quota) => quota.subject), firstOf({ items, total: quotas.length }, "largest"));
+  const ranked = quotas.toSorted((a, b) => Boolean(b.error) - Boolean(a.error) || b.used_bytes - a.used_bytes);
+  const found = firstItems("quotas", FIRST_QUOTAS, narrowed(ranked, search, (quota) => [quota.subject, quota.job]));
+  byId("quotas").parentNode.hidden = !found.total;
+  show("quotas", table(columns, found.items, (quota) => quota.subject), firstOf("quotas", found, "largest"));
+  return found.total;
 }

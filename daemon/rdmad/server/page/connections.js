@@ -1,7 +1,8 @@
 // Connections that have less than they asked for, and the latest moves to TCP.
 
 import { badge, byId, empty, html, keyed, note, show } from "./dom.js";
-import { ago, count, firstOf, fix, joined, lasting, plural, printable, shortJob, withCode } from "./text.js";
+import { firstOf, narrowed } from "./lists.js";
+import { ago, count, fix, joined, lasting, plural, printable, shortJob, withCode } from "./text.js";
 
 const KINDS = {
   interrupted: ["interrupted", "bad"],
@@ -26,22 +27,21 @@ function entry(key, label, tone, about, when) {
   return keyed(key, html("article", `entry ${tone}`, heading, body));
 }
 
-export function showShortfalls({ shortfalls, search }) {
+export function showShortfalls({ shortfalls, search }, status) {
   const entries = shortfalls.items.map((each) => {
     const [word, tone] = KINDS[each.kind];
     const key = [each.holder, each.kind, each.reason, each.device];
-    return entry(key, `${count(each.connections)} ${word}`, tone, each, lasting(each.since, shortfalls.nowMs));
+    return entry(key, `${count(each.connections)} ${word}`, tone, each, lasting(each.since, status));
   });
   const none = search ? "No degraded connection matches the filter." : "None is interrupted, on TCP or shrunken.";
-  show("shortfalls", entries.length ? entries : empty(none), firstOf(shortfalls, "worst"));
+  show("shortfalls", entries.length ? entries : empty(none), firstOf("shortfalls", shortfalls, "worst"));
 }
 
 /** The status has all that the daemon remembers, so these need no search of their own. */
 export function showFallbacks({ recent_fallbacks: recent, fallbacks, nowMs }, search) {
-  const matches = ({ holder, command, user, job, reason, device }) =>
-    [holder, command, user, job, reason, device].join("\n").toLowerCase().includes(search.toLowerCase());
+  const texts = ({ holder, command, user, job, reason, device }) => [holder, command, user, job, reason, device];
   const alike = new Map();
-  for (const each of recent.filter(matches)) {
+  for (const each of narrowed(recent, search, texts)) {
     const key = JSON.stringify([each.holder, each.reason, each.device]);
     alike.set(key, [...(alike.get(key) ?? []), each]);
   }
@@ -56,4 +56,5 @@ export function showFallbacks({ recent_fallbacks: recent, fallbacks, nowMs }, se
     recent.length > 0 && !entries.length && empty("No recent fallback matches the filter."),
     note(`Since rdmad started: ${totals.map(([reason, times]) => `${reason} ${count(times)}`).join(", ")}`),
   );
+  return entries.length;
 }

@@ -2,6 +2,7 @@
 
 import { badge, empty, html, keyed, show, small } from "./dom.js";
 import { toneOfFinding } from "./findings.js";
+import { narrowed } from "./lists.js";
 import { meter, plot, share } from "./plots.js";
 import { count, joined, lasting, plural, printable } from "./text.js";
 
@@ -27,7 +28,7 @@ function headroom(title, used, limit) {
 function card(device, findings) {
   const tones = new Map(findings.map((each) => [each.id, toneOfFinding(each)]));
   const marks = [...tones].map(([id, tone]) => badge(id, tone));
-  const title = [html("h3", "", printable(device.name)), small(printable(device.driver))];
+  const title = [html("h3", "", printable(device.name)), small(joined(device.driver, device.firmware))];
   const waiting = device.setups_waiting ? `, ${plural(device.setups_waiting, "setup")} waiting` : "";
   const parts = [
     html("div", "row", title, marks, device.simulated && badge("simulated", "simulated end")),
@@ -40,22 +41,24 @@ function card(device, findings) {
   return keyed(device.id, html("article", `card device ${tone}`, parts));
 }
 
-function lostCard(name, finding, nowMs) {
+function lostCard(name, finding, status) {
   const parts = [
     html("div", "row", html("h3", "", printable(name)), badge(finding.id)),
-    html("div", "banner", "Gone ", lasting(finding.since, nowMs)),
+    html("div", "banner", "Gone ", lasting(finding.since, status)),
     html("div", "", html("p", "", printable(finding.evidence))),
   ];
   return keyed(name, html("article", `card device marked ${toneOfFinding(finding)}`, parts));
 }
 
-export function showDevices({ devices, findings, status }) {
+export function showDevices({ devices, status }, findings, search) {
   const present = new Set(devices.items.map((device) => device.name));
-  const lost = findings.items.filter((each) => each.id === "port_lost" && !present.has(deviceOf(each)));
+  const lost = findings.filter((each) => each.id === "port_lost" && !present.has(deviceOf(each)));
+  const texts = (device) => [device.name, device.driver, ...device.ports.flatMap((port) => port.netdevs)];
   const cards = [
-    ...[...new Map(lost.map((each) => [deviceOf(each), each]))].map((each) => lostCard(...each, findings.nowMs)),
-    ...devices.items.map((device) => card(device, findings.items.filter((each) => deviceOf(each) === device.name))),
+    ...narrowed([...new Map(lost.map((each) => [deviceOf(each), each]))], search, ([name]) => [name]).map((each) => lostCard(...each, status)),
+    ...narrowed(devices.items, search, texts).map((device) => card(device, findings.filter((each) => deviceOf(each) === device.name))),
   ];
-  const none = html("div", "card", empty(status.ready ? "This host has no RDMA device." : "Looking for devices."));
-  show("devices", cards.length ? cards : none);
+  const why = search ? "No device matches the filter." : status.ready ? "This host has no RDMA device." : "Looking for devices.";
+  show("devices", cards.length ? cards : html("div", "card", empty(why)));
+  return cards.length;
 }

@@ -7,7 +7,7 @@ const PAUSE_FOR_EACH_MS_TAKEN = 10;
 async function get(path, query, patienceMs) {
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
   const response = await fetch(`v1/${path}?${given}`, { cache: "no-store", signal: AbortSignal.timeout(patienceMs) });
-  if (!response.ok) throw Object.assign(new Error(`it gave status ${response.status}`), { status: response.status });
+  if (!response.ok) throw Object.assign(new Error(`it gave status ${response.status}`), { response });
   // The daemon's clock, since the browser's may differ from the one that stamped the times.
   return { ...(await response.json()), nowMs: Date.parse(response.headers.get("Date")) || Date.now() };
 }

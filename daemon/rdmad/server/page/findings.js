@@ -1,9 +1,10 @@
 // The verdict on the node, and the findings behind it.
 
 import { badge, byId, html, keyed, show } from "./dom.js";
-import { count, fix, lasting, plural, printable } from "./text.js";
+import { firstItems, firstOf, narrowed } from "./lists.js";
+import { fix, lasting, plural, printable } from "./text.js";
 
-const MAX_FINDINGS_SHOWN = 30;
+const FIRST_FINDINGS = 10;
 
 /** A job's own failure is no fault of the node's. */
 export const toneOfFinding = ({ severity, scope }) => (severity === "failure" && scope === "node" ? "bad" : "warn");
@@ -21,7 +22,7 @@ function summary(ofNode, ofJobs) {
   return parts.filter(Boolean).join(", ") || "No findings about the node";
 }
 
-function entry(finding, nowMs) {
+function entry(finding, status) {
   const { id, severity, scope, subject, evidence, since } = finding;
   const heading = html(
     "div",
@@ -29,7 +30,8 @@ function entry(finding, nowMs) {
     badge(scope === "job" ? `job ${severity}` : severity),
     html("span", "name", printable(subject)),
     html("code", "muted", id),
-    html("small", "end", since && lasting(since, nowMs)),
+    // Those about jobs are looked for only when somebody asks, so their age is not known.
+    html("small", "end", scope === "node" && lasting(since, status)),
   );
   const body = [html("p", "", printable(evidence)), fix(finding.fix)];
   return keyed([id, subject], html("article", `entry ${toneOfFinding(finding)}`, heading, body));
@@ -40,17 +42,21 @@ function leftOut(checks) {
   return html("details", "note", html("summary", "", `${plural(checks.length, "check")} left out`), lines);
 }
 
-export function showFindings(ofNode, ofJobs = { items: [], total: 0, left_out: [] }) {
-  const { verdict, nowMs } = ofNode;
-  byId("health").className = `card ${verdict !== "fit" ? "bad" : ofNode.total ? "warn" : "good"}`;
+/** Gives how many match. Those about jobs are folded, since they come and go by the dozen. */
+export function showFindings(ofNode, ofJobs, status, search) {
+  byId("health").className = `card lead ${ofNode.verdict !== "fit" ? "bad" : ofNode.total ? "warn" : "good"}`;
   show("verdict", html("h2", "", headline(ofNode)), html("p", "", summary(ofNode, ofJobs)));
-  const items = [...ofNode.items, ...ofJobs.items];
+  const [node, jobs] = Object.entries({ findings: ofNode, jobFindings: ofJobs }).map(([list, { items }]) => {
+    const found = firstItems(list, FIRST_FINDINGS, narrowed(items, search, (each) => [each.subject, each.id, each.evidence]));
+    return { total: found.total, parts: [found.items.map((each) => entry(each, status)), firstOf(list, found, "worst")] };
+  });
   const checks = [...new Map([...ofJobs.left_out, ...ofNode.left_out].map((each) => [each.check, each])).values()];
-  const more = ofNode.total + ofJobs.total - MAX_FINDINGS_SHOWN;
+  const title = html("summary", "", `${plural(jobs.total, "finding")} about jobs`);
   show(
     "findings",
-    items.slice(0, MAX_FINDINGS_SHOWN).map((each) => entry(each, nowMs)),
-    more > 0 && html("p", "note", html("code", "", "rdmactl doctor"), ` shows ${count(more)} more.`),
+    node.parts,
+    keyed("jobs", html("details", "folded", title, jobs.parts)),
     checks.length > 0 && leftOut(checks),
   );
+  return node.total + jobs.total;
 }

@@ -1,8 +1,9 @@
 // Holders, live and exited, in the order that the daemon gives.
 
 import { byId, empty, figure, html, note, show, small, table, unlessBlank } from "./dom.js";
+import { firstOf } from "./lists.js";
 import { share, toneOf } from "./plots.js";
-import { ago, count, firstOf, named, shortJob, size } from "./text.js";
+import { ago, count, named, shortJob, size } from "./text.js";
 
 function name(holder) {
   const origin = holder.kind === "http" ? "over HTTP" : holder.command && holder.name;
@@ -20,7 +21,7 @@ function pinned({ pinned_bytes: used, memlock_limit_bytes: limit, memlock_exempt
 // The kernel knows nothing of simulated devices, so a column is left out where it would be blank.
 const FIGURES = [
   ["Pinned", "number", pinned],
-  figure("Granted", "locked_bytes", size),
+  figure("Granted", "granted_bytes", size),
   figure("Connections", "connections", count),
   figure("QPs", "qps", count),
   figure("CQs", "cqs", count),
@@ -44,12 +45,12 @@ export function showHolders({ holders, exited, search }) {
   show(
     "holders",
     holders.total ? listing(holders.items, BOOKED) : nobody,
-    firstOf(holders, "largest"),
+    firstOf("holders", holders, "largest"),
     note(hasUnmanaged && "Counts are lower bounds: the kernel does not list every object."),
   );
 
-  const peaks = exited.items.map((holder) => ({ ...holder, ...holder.peak }));
+  const peaks = exited.items.map((holder) => ({ ...holder, ...holder.peak, granted_bytes: holder.peak.locked_bytes }));
   const when = ["Exited", "number", (holder) => ago(holder.exited_at, exited.nowMs)];
   byId("exited").parentNode.hidden = !exited.total;
-  show("exited", listing(peaks, [when]), firstOf(exited, "latest"));
+  show("exited", listing(peaks, [when]), firstOf("exited", exited, "latest"));
 }

@@ -1,10 +1,11 @@
 // The queues of those who subscribe to MADs.
 
 import { empty, figure, html, show, small, table } from "./dom.js";
+import { firstItems, firstOf, narrowed } from "./lists.js";
 import { meter, plot, share } from "./plots.js";
-import { count, firstOf, printable, size } from "./text.js";
+import { count, printable, size } from "./text.js";
 
-const MAX_QUEUES_SHOWN = 25;
+const FIRST_QUEUES = 25;
 
 export const madSamples = (mads) => mads.items.map((queue) => [`mad ${queue.id}`, queue.queued]);
 
@@ -25,8 +26,10 @@ const COLUMNS = [
   ["Noisiest", "number", ({ noisiest: [source] }) => source && (source.gid ?? `LID ${source.lid}`)],
 ];
 
-export function showMads(mads) {
-  const items = mads.items.toSorted((a, b) => b.dropped - a.dropped).slice(0, MAX_QUEUES_SHOWN);
-  const listing = items.length ? table(COLUMNS, items, (queue) => queue.id) : empty("Nobody subscribes to MADs.");
-  show("mads", listing, firstOf({ items, total: mads.total }, "with most drops"));
+export function showMads(mads, search) {
+  const ranked = mads.items.toSorted((a, b) => b.dropped - a.dropped);
+  const found = firstItems("mads", FIRST_QUEUES, narrowed(ranked, search, (queue) => [queue.holder, queue.device]));
+  const none = empty(search ? "No queue matches the filter." : "Nobody subscribes to MADs.");
+  show("mads", found.total ? table(COLUMNS, found.items, (queue) => queue.id) : none, firstOf("mads", found, "with most drops"));
+  return found.total;
 }

@@ -1,5 +1,6 @@
 // Joins the daemon's answers to the sections of the page.
 
+import { asked, linkTo } from "./address.js";
 import { showQuotas, showTotals, totalSamples } from "./budgets.js";
 import { showFallbacks, showShortfalls } from "./connections.js";
 import { deviceSamples, showDevices } from "./devices.js";
@@ -7,22 +8,24 @@ import { byId, show } from "./dom.js";
 import { Feed } from "./feed.js";
 import { headline, showFindings } from "./findings.js";
 import { showHolders } from "./holders.js";
-import { showJobs, showRefusals } from "./jobs.js";
+import { showIncidents, showJobs } from "./jobs.js";
+import { limitOf, showMore } from "./lists.js";
 import { madSamples, showMads } from "./mads.js";
 import { record } from "./plots.js";
-import { dated, duration, printable } from "./text.js";
+import { showStory } from "./story.js";
+import { dated, duration, plural, printable, sum } from "./text.js";
 
 const MAX_ITEMS = 1000;
-const MAX_FINDINGS = 200;
-const MAX_ROWS = 25;
-const MAX_JOB_ROWS = 10;
-const MAX_PAST_ROWS = 5;
+const FIRST_ROWS = 25;
+const FIRST_JOB_ROWS = 10;
+const FIRST_PAST_ROWS = 5;
+const NO_FINDINGS = { items: [], total: 0, left_out: [] };
 const TYPING_MS = 200;
 
 // A browser on another host may not ask for what names a user.
 function ifAllowed(answer) {
   return answer.catch((error) => {
-    if (error.status !== 403) throw error;
+    if (error.response?.status !== 403) throw error;
     return { items: [], total: 0, nowMs: Date.now() };
   });
 }
@@ -35,7 +38,7 @@ const WHOSE = {
 const node = new Feed({
   ask: (get) => ({
     status: get("status"),
-    findings: get("findings", { scope: "node", limit: MAX_FINDINGS }),
+    findings: get("findings", { scope: "node", limit: MAX_ITEMS }),
     devices: get("devices", { limit: MAX_ITEMS }),
     mads: ifAllowed(get("mad/subscriptions", { limit: MAX_ITEMS })),
   }),
@@ -46,16 +49,18 @@ const node = new Feed({
 // Holders and jobs wait for a device that hangs, and the verdict must not wait with them.
 const lists = new Feed({
   ask(get) {
-    const search = byId("filter").value.trim();
-    const first = (limit, path, state) => ifAllowed(get(path, { order: "rank", limit, search, state }));
+    const search = asked().filter ?? "";
+    const first = (list, rows, path, state) => ({
+      [list]: ifAllowed(get(path, { order: "rank", limit: limitOf(list, rows), search, state })),
+    });
     return {
       search,
-      jobs: first(MAX_JOB_ROWS, "jobs"),
-      endedJobs: first(MAX_PAST_ROWS, "jobs", "ended"),
-      refusals: first(MAX_PAST_ROWS, "refusals"),
-      shortfalls: first(MAX_ROWS, "shortfalls"),
-      holders: first(MAX_ROWS, "holders"),
-      exited: first(MAX_PAST_ROWS, "holders", "exited"),
+      ...first("jobs", FIRST_JOB_ROWS, "jobs"),
+      ...first("endedJobs", FIRST_PAST_ROWS, "jobs", "ended"),
+      ...first("incidents", FIRST_PAST_ROWS, "incidents"),
+      ...first("shortfalls", FIRST_ROWS, "shortfalls"),
+      ...first("holders", FIRST_ROWS, "holders"),
+      ...first("exited", FIRST_PAST_ROWS, "holders", "exited"),
     };
   },
   onChange: showLists,
@@ -65,13 +70,27 @@ const lists = new Feed({
 
 // Asking for these makes the daemon run its costlier checks, over every holder.
 const ofJobs = new Feed({
-  ask: (get) => ({ findings: get("findings", { scope: "job", limit: MAX_FINDINGS }) }),
+  ask: (get) => ({ findings: get("findings", { scope: "job", limit: MAX_ITEMS }) }),
   onChange: showLists,
   patienceMs: 15_000,
   minPauseMs: 20_000,
 });
 
-const feeds = [node, lists, ofJobs];
+const story = new Feed({
+  ask(get) {
+    const id = asked().job;
+    const refused = async (error) => {
+      if (!error.response || error.response.status >= 500) throw error;
+      return { error: (await error.response.json()).detail };
+    };
+    return id ? { id, story: get(`jobs/${encodeURIComponent(id)}/story`).catch(refused) } : {};
+  },
+  onChange: showLists,
+  patienceMs: 15_000,
+  maxPauseMs: 10_000,
+});
+
+const feeds = [node, lists, ofJobs, story];
 
 function showFreshness() {
   const failed = feeds.find((feed) => feed.failure);
@@ -101,34 +120,73 @@ function showNode() {
     byId("monitor-only").hidden = !status.monitor_only;
     byId("whose").hidden = !WHOSE[status.shown];
     show("whose", WHOSE[status.shown] ?? "");
-    for (const id of ["jobs", "refusals", "shortfalls", "holders", "exited", "quotas", "mads", "fallbacks"]) {
+    for (const id of ["jobs", "incidents", "shortfalls", "holders", "exited", "quotas", "mads", "fallbacks"]) {
       byId(id).parentElement.classList.toggle("withheld", status.shown === "node");
     }
     showTotals(status);
-    showDevices(node.latest);
-    showQuotas(status.quotas);
-    showMads(mads);
-    document.querySelector("main").hidden = false;
   }
   showLists();
 }
 
+let wantedSection = null;
+
 function showLists() {
   showFreshness();
+  const { job } = asked();
+  byId("node").hidden = Boolean(job) || !node.latest;
+  byId("story").hidden = !job || story.latest?.id !== job;
+  if (!byId("story").hidden) showStory(story.latest);
   if (!node.latest) return;
-  const { status, findings } = node.latest;
-  showFindings(findings, ofJobs.latest?.findings);
+  const { status, findings, mads } = node.latest;
+  const { search = "", ...searched } = lists.latest ?? {};
+  const ofTheJobs = ofJobs.latest?.findings ?? NO_FINDINGS;
+  const hits = [
+    showFindings(findings, ofTheJobs, status, search),
+    showDevices(node.latest, [...findings.items, ...ofTheJobs.items], search),
+    showQuotas(status.quotas, search),
+    showMads(mads, search),
+    showFallbacks(status, search),
+    ...Object.values(searched).map((list) => list.total),
+  ];
+  show("hits", search && !job && plural(sum(hits), "hit"));
   if (!lists.latest) return;
   showJobs(lists.latest, status);
-  showRefusals(lists.latest, status);
-  showShortfalls(lists.latest);
+  showIncidents(lists.latest, status);
+  showShortfalls(lists.latest, status);
   showHolders(lists.latest);
-  showFallbacks(status, lists.latest.search);
+  byId(wantedSection)?.scrollIntoView();
+  wantedSection = null;
+}
+
+function followAddress() {
+  const { filter = "", section } = asked();
+  if (byId("filter").value.trim() !== filter) byId("filter").value = filter;
+  for (const link of document.querySelectorAll("nav a")) link.href = linkTo({ filter, section: link.dataset.section });
+  wantedSection = section;
+  showLists();
+  lists.refresh();
+  story.refresh();
 }
 
 let typing = null;
 byId("filter").addEventListener("input", () => {
   clearTimeout(typing);
-  typing = setTimeout(() => lists.refresh(), TYPING_MS);
+  typing = setTimeout(() => {
+    // Back leads to the job's page, and not through each letter.
+    history[asked().job ? "pushState" : "replaceState"](null, "", linkTo({ filter: byId("filter").value.trim() }));
+    followAddress();
+  }, TYPING_MS);
 });
-for (const feed of feeds) feed.refresh();
+document.addEventListener("click", ({ target }) => {
+  if (target.hash === location.hash) followAddress();
+  if (!target.dataset.more) return;
+  showMore(target.dataset.more);
+  lists.refresh();
+});
+addEventListener("hashchange", () => {
+  if (asked().job) scrollTo(0, 0);
+  followAddress();
+});
+followAddress();
+node.refresh();
+ofJobs.refresh();

@@ -1,6 +1,6 @@
 // Numbers, times and names, as people read them.
 
-import { fill, html, note, small } from "./dom.js";
+import { fill, html, small } from "./dom.js";
 
 export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 export const count = (number) => number?.toLocaleString("en-US");
@@ -30,7 +30,13 @@ export const dated = (ms) => new Date(ms).toLocaleString("en-GB", { dateStyle: "
 
 const timed = (seconds, text) => fill(html("time", ""), { title: dated(1000 * seconds) }, [text]);
 export const ago = (seconds, nowMs) => timed(seconds, `${duration(nowMs - 1000 * seconds)} ago`);
-export const lasting = (seconds, nowMs) => timed(seconds, `for ${duration(nowMs - 1000 * seconds)}`);
+
+// What the daemon finds as it starts may have begun at any time before.
+const STARTING_SECONDS = 30;
+export function lasting(seconds, { nowMs, started }) {
+  const isFromBefore = started <= seconds && seconds < started + STARTING_SECONDS;
+  return timed(seconds, `for ${isFromBefore ? "at least " : ""}${duration(nowMs - 1000 * seconds)}`);
+}
 
 /** The daemon puts commands and settings between backticks. */
 export const withCode = (text) =>
@@ -41,6 +47,3 @@ export const fix = (text) => text && html("p", "fix", html("b", "", "Fix: "), wi
 export const named = (name, ...facts) => [html("span", "name", printable(name)), small(joined(...facts))];
 
 export const shortJob = (id) => id?.replace(/^(pod:[0-9a-f]{8}|container:[0-9a-f]{12})[0-9a-f-]{24,}$/, "$1");
-
-export const firstOf = ({ items, total }, which) =>
-  total > items.length && note(`The ${count(items.length)} ${which} of ${count(total)}.`);
