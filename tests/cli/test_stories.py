@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 import time
+from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -181,3 +182,29 @@ def test_the_metrics_have_a_jobs_first_incident_and_a_quotas_use(start_daemon):
     first = daemon.get("/v1/incidents")["items"][0]["first_time"]
     assert daemon.metric("rdmad_job_incident_timestamp_seconds", job_id="slurm:106", cause="no_route") == first
     assert daemon.metric("rdmad_quota_used_ratio", quota="holder a", resource="connections") == 0.25
+
+
+@needs_root
+def test_a_job_that_goes_on_after_a_refusal_has_not_failed_and_a_later_pid_changes_nothing(host):
+    refused = {"call": "ibv_reg_mr", "errno": "ENOMEM"}
+    host.report(1, OPEN, refused, CONNECT, {"call": "exit", "wait_status": 0})
+    host.report(2, *(each | {"time": time.time() - 900} for each in (OPEN, refused | {"errno": "EFAULT"}, FAILED)))
+    host.report(3, OPEN, CONNECT, {"call": "exit", "wait_status": 0}, pid=(1 << 22) + 2)
+    assert [host.story(job)["verdict"] for job in (1, 2, 3)] == ["suspect", "failed", "nothing_seen"]
+
+
+@needs_root
+def test_a_user_of_a_shared_unit_is_not_shown_anothers_process(host):
+    host.report(1, OPEN, CONNECT, {"call": "exit", "wait_status": 11, "command": "secret"})
+    host.report(1, OPEN | {"uid": 65534}, pid=1 << 23)
+    Path(host.daemon.folder).chmod(0o755)
+    for command in (["doctor", "--job", "1", "--json"], ["jobs", "--ended", "--json"]):
+        said = forked.run("rdmactl", *command, user=65534).stdout
+        assert "slurm:1" in said and "SIGSEGV" not in said
+
+
+def test_a_nodes_clock_is_read_as_its_answer_comes_and_not_as_its_shell_ends(start_daemon, monkeypatch):
+    start_daemon(device()).fault("sim0", "refuse")
+    monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
+    (told,) = nodes.gather(["n1"], """sh -c '"$@" | tr -d " "; sleep 3' {node}""", "106").values()
+    assert told.story.time - told.ahead_seconds < time.time() - 2.5

@@ -3,6 +3,7 @@
 //   no_receive    a send finds no receive
 //   bad_key       a write has the wrong key
 //   no_memory     it registers memory that is not mapped
+//   no_port       it gives a port that is not there
 //   stays         as bad_key, but it does not poll, and stays
 #include <string.h>
 #include <unistd.h>
@@ -44,6 +45,9 @@ int main(int count, char **arguments)
 						is_send ? IBV_WR_SEND : IBV_WR_RDMA_WRITE,
 						.wr.rdma = {(uintptr_t)region->addr, region->rkey ^ !is_well}};
 
+	if (strcmp(how, "no_port") == 0)
+		CHECK(!ibv_modify_qp(near, &(struct ibv_qp_attr){.qp_state = IBV_QPS_INIT, .port_num = 9},
+				     IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
 	connect_pair(near, far);
 	CHECK(!ibv_post_send(near, &request, &refused));
 	if (strcmp(how, "stays") == 0)

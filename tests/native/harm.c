@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -189,6 +190,21 @@ static void large_cq(void)
 	}
 }
 
+// Its CQ is cut and outgrown, is never found empty and never holds more than one, and some other event is waiting.
+static void never_idle(void)
+{
+	send_cq = make_cq(262144, NULL);
+	sender = make_qp(send_cq, send_cq, (struct ibv_qp_cap){30000, 30000, 1, 1, 0}, false);
+	region = make_region((size_t)MESSAGE_BYTES * (DEPTH + 1));
+	connect_to(sender, sender);
+	CHECK(!eventfd_write(context->async_fd, 1));
+	for (int each = 0; each <= send_cq->cqe; each++) {
+		write_mark(region->rkey, IBV_SEND_SIGNALED);
+		expect(send_cq, DEPTH, IBV_WC_SUCCESS);
+	}
+	CHECK(ibv_poll_cq(send_cq, 1, &(struct ibv_wc){0}) == 0);
+}
+
 static void prints_timeout(void)
 {
 	struct ibv_qp_init_attr made;
@@ -199,14 +215,7 @@ static void prints_timeout(void)
 	printf("%d\n", attributes.timeout);
 }
 
-const struct a_case HARM_CASES[] = {CASE(cached_poll),
-				    CASE(child_closes),
-				    CASE(crash_forks),
-				    CASE(refused_for_good),
-				    CASE(fills_its_depth),
-				    CASE(out_of_mappings),
-				    CASE(out_of_files),
-				    CASE(registers),
-				    CASE(large_cq),
-				    CASE(prints_timeout),
-				    {0}};
+const struct a_case HARM_CASES[] = {CASE(cached_poll),	   CASE(never_idle),	   CASE(child_closes),
+				    CASE(crash_forks),	   CASE(refused_for_good), CASE(fills_its_depth),
+				    CASE(out_of_mappings), CASE(out_of_files),	   CASE(registers),
+				    CASE(large_cq),	   CASE(prints_timeout),   {0}};

@@ -152,6 +152,11 @@ def test_its_overflow_is_foretold_once_and_then_a_loud_failure(start_daemon, rea
     assert [(each["call"], each["cause"]) for each in incidents(daemon)] == [("ibv_poll_cq", "device_limit")]
 
 
+def test_a_cq_that_is_merely_busy_is_not_taken_to_have_overflowed():
+    said = case("plain", "rxe", "never_idle").stderr
+    assert "may overflow" in said and "are lost" not in said
+
+
 @pytest.mark.parametrize(("seconds", "timeout"), [(1, 20), (30, 20), (31, 21), (60, 21), (3600, 27)])
 def test_ride_out_lengthens_a_timeout_and_never_shortens_one(seconds, timeout):
     """The program asks for 7 retries of 4.3 s."""

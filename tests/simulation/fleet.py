@@ -56,13 +56,23 @@ class Run:
             self.peers[other].add(one)
         self.seen = [[] for _ in range(count)]  # Times, each with what its node is told then.
         self._agenda, self._ended = [], set()
-        if choose.random() < 0.1 and self.fault in ("link", "cable", "memlock"):
-            self._drop(choose.uniform(10, FAULT_SECONDS - 200), choose.randrange(count))  # One that it outlives.
+        self._add_noise(choose.randrange(count))
         self._plant(FAULT_SECONDS if self.fault not in ("gid", "mtu") else 5, self.culprit)
         while self._agenda:
             at, _, action, arguments = heapq.heappop(self._agenda)
             if arguments[0] not in self._ended:
                 action(at, *arguments)
+
+    def _add_noise(self, node):
+        """What the job outlives: a library's try, another job's failure on a shared port, or a link's drop."""
+        kind, at = self.random.random(), self.random.uniform(2, FAULT_SECONDS - 200)
+        if kind < 0.2:
+            self.seen[node].append((2, {"call": "ibv_reg_mr", "errno": errno.EFAULT}, Way(), None))
+        elif kind < 0.4 and self.fault not in ("gid", "mtu"):
+            facts = {"call": "ibv_poll_cq", "status": 12, "path": self.path(node, None)}
+            self.seen[node].append((at, facts, Way(), Inference("A counter of a shared port rose.")))
+        elif kind < 0.5 and self.fault not in ("gid", "mtu"):
+            self._drop(at, node)
 
     def _later(self, at, action, *arguments):
         heapq.heappush(self._agenda, (at, self.random.random(), action, arguments))

@@ -195,11 +195,13 @@ def test_rdma_cm(hosts, address, cause, words):
     assert status and words in story["detail"] and story["first_incident"]["peer"] == address
 
 
-@pytest.mark.parametrize(("how", "cause"), [("no_receive", "peer_not_ready"), ("no_memory", "not_registrable")])
+@pytest.mark.parametrize(
+    ("how", "cause"), [("no_receive", "peer_not_ready"), ("no_memory", "not_registrable"), ("no_port", "unknown")]
+)
 def test_with_no_preload_library(hosts, how, cause):
     name, status, _ = alone(hosts[0], f"{BUILT}/breaks {how}")
-    story = story_of(hosts[0], name, cause)
-    assert (status, story["verdict"], story["first_incident"]["certain"]) == (1, "failed", True)
+    assert status == 1 and story_of(hosts[0], name, cause)["first_incident"]["certain"]
+    eventually(lambda: story_of(hosts[0], name, cause)["verdict"] == "failed")
 
 
 @pytest.mark.parametrize("kind", ["", "extended"])

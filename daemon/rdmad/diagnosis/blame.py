@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rdmad.diagnosis import advice
 from rdmad.diagnosis.check import some_of
-from rdmad.diagnosis.story import CRASHES, PORT_LAG_SECONDS, exit_text, is_violent
+from rdmad.diagnosis.story import CRASHES, PORT_LAG_SECONDS, exit_text, first_of, is_hard, is_outlived, is_violent
 from rdmad.protocol.incidents import Incident
 from rdmad.protocol.jobs import Exit
 from rdmad.protocol.reasons import Reason
@@ -18,8 +18,6 @@ from rdmad.protocol.stories import Blame, NodeVerdict, Story, Verdict
 
 # What is left of the clocks' differences, once each has been set against ours.
 CLOCK_SECONDS = 1
-# A job has outlived a link's drop if nothing else went wrong for this long.
-OUTLIVED_SECONDS = 120
 TIMEOUT_UNIT_SECONDS = 4.096e-6
 
 _OUTSIDE = ""  # Owns the addresses that are no node's.
@@ -65,7 +63,16 @@ class _Node:
 
     def forget(self, incident: Incident) -> None:
         self.incidents = [each for each in self.incidents if each != incident]
-        self.first = next(iter(self.incidents), None)
+        if self.first == incident:
+            self.first = first_of(self.incidents, self.ended)
+
+    def went_on_after(self, incident: Incident, first_hard_at: float | None) -> bool:
+        """A process that dies of a failed call is the first to end, and has no failed transfer besides."""
+        if incident.kind == "transfer_failed" or is_hard(incident) or first_hard_at is None:
+            return False
+        own = [self.time_of(self.ended)] if self.ended else []
+        is_late = min(own, default=first_hard_at) > first_hard_at + CLOCK_SECONDS
+        return is_late or not incident.call or any(is_hard(each) for each in self.incidents)
 
     def retry_seconds(self, incident: Incident) -> float:
         """How long its peer must have been silent before this."""
@@ -91,21 +98,24 @@ class _Job:
         self.troubled = [
             node for node in troubled if not (node.story.started_again and max(node.times) + CLOCK_SECONDS < last_start)
         ]
-        self.outlived = self._forget_outlived_drops()
+        self.outlived = self._forget_the_harmless()
         self.troubled = sorted((node for node in self.troubled if node.times), key=lambda node: min(node.times))
         self.began_at = min(self.troubled[0].times) if self.troubled else 0
 
-    def _forget_outlived_drops(self) -> list[str]:
-        def is_drop(incident: Incident) -> bool:
-            return incident.cause == Reason.PORT_DOWN and not incident.certain
-
-        others = [node.time_of(each) for node in self.troubled for each in node.incidents if not is_drop(each)]
-        others += [node.time_of(node.ended) for node in self.troubled if node.ended]
-        outlived, since = [], min(others, default=0) - OUTLIVED_SECONDS
+    def _forget_the_harmless(self) -> list[str]:
+        """Gives the nodes that had an incident which the job outlived. Where all is well, only a link's drop counts."""
+        hard = [node.time_of(each) for node in self.troubled for each in node.incidents if is_hard(each)]
+        hard += [node.time_of(node.ended) for node in self.troubled if node.ended]
+        first_hard_at, outlived = min(hard, default=None), []
         for node in self.troubled:
-            for incident in [each for each in node.incidents if is_drop(each) and node.time_of(each.time) < since]:
-                node.forget(incident)
-                outlived.append(node.name)
+            for incident in list(node.incidents):
+                if first_hard_at is None:
+                    is_harmless = incident.cause != Reason.PORT_DOWN
+                else:
+                    is_harmless = is_outlived(incident, first_hard_at - node.time_of(incident.time))
+                if is_harmless or node.went_on_after(incident, first_hard_at):
+                    node.forget(incident)
+                    outlived.append(node.name)
         return outlived
 
     def owners_of(self, address: str | None) -> set[str]:
@@ -184,7 +194,9 @@ def _first_death(job: _Job) -> _Finding | None:
     gave_up = [
         each for each in job.troubled if not each.incidents and each.ended and each.ended.signal in (None, "SIGABRT")
     ]
-    is_sure = (is_violent(node.ended) or (is_missed and gave_up == [node])) and not job.blind and not job.outlived
+    # After an incident that left the job hanging, somebody may have killed it all.
+    is_own = node.ended.signal in CRASHES or (is_violent(node.ended) and (is_missed or not job.outlived))
+    is_sure = (is_own or (is_missed and gave_up == [node])) and not job.blind
     detail = f"On {node.name}, {exit_text(node.ended)} before anything was seen to fail elsewhere."
     return _Finding(node.name if is_sure else None, detail, node.story.fix)
 
@@ -220,7 +232,9 @@ def _common_target(job: _Job) -> _Finding | None:
 
 def _find(job: _Job) -> _Finding:
     if not job.troubled:
-        return _Finding(None, "No RDMA failure was seen on any node that answered.", "Read the job's own output.")
+        return _Finding(
+            None, "Nothing was seen to end the job, on any node that answered.", "Read the job's own output."
+        )
     for rule in (_own_fault, _differing_mtus, _first_death, _common_target):
         if found := rule(job):
             return found
@@ -239,7 +253,7 @@ def blame(answers: Mapping[str, Answer]) -> Blame:
         for names, words in (
             (job.silent, "did not answer"),
             (sorted(set(job.blind) - set(job.silent)), "could not see all that happened there"),
-            (sorted(set(job.outlived)), "had a link drop some minutes before"),
+            (sorted(set(job.outlived)), "had an incident that the job seems to have outlived"),
         )
         if names
     ]

@@ -19,13 +19,29 @@ SAME_START_SECONDS = 5
 PORT_LAG_SECONDS = 3
 # A process that dies of a failed transfer is gone before the counters are read.
 COUNTER_LAG_SECONDS = 1
+# A job has outlived an incident if nothing else went wrong for this long. A peer's retries take half a minute.
+OUTLIVED_SECONDS, OUTLIVED_CALL_SECONDS = 120, 30
 
+# Libraries try these, and do without: a GPU's memory, a constant buffer, a GID, an address that has no RDMA.
+MAY_BE_TRIES = ("ibv_reg_mr", "mlx5dv_devx_umem_reg", "ibv_create_ah", "rdma_resolve_addr")
 CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
 
 
 def is_violent(ended: Exit) -> bool:
     """A program that has met an error exits or aborts, and one that is asked to stop gets SIGTERM."""
     return ended.signal in ("SIGKILL", *CRASHES)
+
+
+def is_hard(incident: Incident) -> bool:
+    """A QP has failed, or could not be connected. A program may take any other incident in its stride."""
+    is_of_a_qp = incident.kind == "transfer_failed" or (bool(incident.peer) and incident.call not in MAY_BE_TRIES)
+    return incident.certain and is_of_a_qp
+
+
+def is_outlived(incident: Incident, seconds_to_trouble: float) -> bool:
+    """`seconds_to_trouble` is from its last repeat to the first hard incident or bad exit."""
+    most = OUTLIVED_SECONDS if incident.kind == "transfer_failed" else OUTLIVED_CALL_SECONDS
+    return not is_hard(incident) and seconds_to_trouble > most
 
 
 def exit_text(ended: Exit) -> str:
@@ -45,8 +61,12 @@ def _last_start_with_trouble(jobs: Sequence[Job], times: list[float]) -> float:
     return max(apart, default=0) if len(jobs) == 1 else 0
 
 
-def _first(incidents: list[Incident], ended: Exit | None) -> Incident | None:
+def first_of(incidents: list[Incident], ended: Exit | None) -> Incident | None:
     """Flushes and timeouts are effects, of a port's fall or of a process's death."""
+    hard = [each.first_time for each in incidents if is_hard(each)] + (
+        [ended.time] if ended and is_violent(ended) else []
+    )
+    incidents = [each for each in incidents if not is_outlived(each, min(hard, default=0) - each.time)]
     if not incidents:
         return None
     near = [each for each in incidents if each.first_time <= incidents[0].first_time + PORT_LAG_SECONDS]
@@ -77,8 +97,16 @@ def _unseen(jobs: Sequence[Job], status: Status, peers: Sequence[Peer]) -> list[
     return [*unseen, "The other nodes, and the switches between them."]
 
 
-def _verdict(name: str, first: Incident | None, ended: Exit | None) -> tuple[Verdict, str, str, str]:
-    if first and (first.certain or ended):
+def _has_failed_of(first: Incident, ended: Exit | None, jobs: Sequence[Job]) -> bool:
+    if ended:
+        return not is_outlived(first, ended.time - first.time)
+    went_on = any((job.last_good_end or 0) > first.time or (job.state == "live" and not is_hard(first)) for job in jobs)
+    return first.certain and not went_on
+
+
+def _verdict(jobs: Sequence[Job], first: Incident | None, ended: Exit | None) -> tuple[Verdict, str, str, str]:
+    name = f"Job {short_id(jobs[0].id)}" if len(jobs) == 1 else f"The job of {len(jobs)} pods"
+    if first and _has_failed_of(first, ended, jobs):
         cause = f"{'The' if first.certain else 'The likely'} first cause is {first.cause}"
         return "failed", f"{name} failed. {cause}.", first.detail, first.fix
     if first:
@@ -107,9 +135,8 @@ def tell(
     started = _last_start_with_trouble(jobs, times)
     told = [each for each in kept if each.time >= started]
     ended = min((each for each in exits if each.time >= started), key=lambda each: each.time, default=None)
-    first = _first([each for each in told if not each.handled], ended)
-    name = f"Job {short_id(jobs[0].id)}" if len(jobs) == 1 else f"The job of {len(jobs)} pods"
-    verdict, summary, detail, fix = _verdict(name, first, ended)
+    first = first_of([each for each in told if not each.handled], ended)
+    verdict, summary, detail, fix = _verdict(jobs, first, ended)
     shown = sorted(told, key=lambda each: each.handled)[:MAX_INCIDENTS_TOLD]
     again = max((start for job in jobs for start in job.starts), default=0)
     return Story(
@@ -124,7 +151,7 @@ def tell(
         jobs=list(jobs),
         incidents=sorted(shown, key=lambda each: each.first_time),
         incidents_left_out=len(kept) - len(shown),
-        peers=list(peers[:MAX_PEERS_TOLD]),
+        peers=[each for each in peers if each.time >= started][:MAX_PEERS_TOLD],
         unseen=_unseen(jobs, status, peers[:MAX_PEERS_TOLD]),
         addresses=sorted({*addresses, *(each.address for each in peers if each.address)}),
         time=now,

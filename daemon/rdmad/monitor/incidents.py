@@ -11,6 +11,7 @@ from rdmad.broker.processes import holder_name
 from rdmad.broker.records import Holder
 from rdmad.diagnosis.causes.resources import UNKNOWN
 from rdmad.diagnosis.classifier import CATALOGUE, Diagnosis, call_of, detail_of
+from rdmad.diagnosis.story import MAY_BE_TRIES
 from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
 from rdmad.protocol.base import errno_name
 from rdmad.protocol.events import Event
@@ -29,8 +30,6 @@ REPORT_SECONDS = 5
 MAX_REPORTS_REMEMBERED = 1024
 # The counters and the census tell of a failed transfer up to this much later than the program.
 INFERENCE_SECONDS = 20
-# Libraries try these, and do without: a GPU's memory, a constant buffer, an address that has no RDMA.
-_MAY_BE_TRIES = ("ibv_reg_mr", "mlx5dv_devx_umem_reg", "rdma_resolve_addr")
 
 
 Key = tuple[object, ...]
@@ -150,22 +149,27 @@ class Incidents:
             self._change(kept, certain=True)
         return bool(recent)
 
-    def note_success(self, trace: Trace) -> None:
+    def of_process(self, caller: Trace) -> list[Kept[Incident]]:
+        """`caller` is its first trace. Pids are used again."""
+        group = self._by_pid.get(caller.pid, {}).values()
+        return [
+            each for each in group if each.item.uid == caller.uid and each.item.time >= caller.time - REPORT_SECONDS
+        ]
+
+    def note_success(self, caller: Trace, trace: Trace) -> None:
         """The process has connected a QP, so its earlier tries to reach that peer did no harm."""
-        for kept in self._by_pid.get(trace.pid, {}).values() if trace.path else ():
+        for kept in self.of_process(caller):
             tried, path = kept.item, trace.path
             # On InfiniBand, rdma_cm is given an IP address and the QP a LID.
             is_same = path and (tried.peer == path.peer or (not tried.device and path.peer_lid))
-            if tried.kind == "setup_failed" and tried.peer and is_same and tried.time <= trace.time:
+            is_try = is_same if tried.peer else tried.call == trace.call
+            if tried.kind == "setup_failed" and is_try and tried.time <= trace.time:
                 self._change(kept, handled=True)
 
-    def note_good_end(self, pid: int) -> None:
-        for kept in self._by_pid.get(pid, {}).values():
-            if kept.item.kind == "setup_failed" and kept.item.call in _MAY_BE_TRIES:
+    def note_good_end(self, caller: Trace) -> None:
+        for kept in self.of_process(caller):
+            if kept.item.kind == "setup_failed" and kept.item.call in MAY_BE_TRIES:
                 self._change(kept, handled=True)
-
-    def has_any_of(self, pid: int | None) -> bool:
-        return pid in self._by_pid
 
     def _change(self, kept: Kept[Incident], **changes: bool) -> None:
         if any(getattr(kept.item, key) != value for key, value in changes.items()):

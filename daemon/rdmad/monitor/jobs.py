@@ -131,6 +131,10 @@ class Jobs:
         )
         return kept
 
+    def last_start(self, job_id: str) -> float:
+        kept = self._table.get(job_id)
+        return max(kept.item.starts, default=0) if kept else 0
+
     def note_trace(
         self, name: JobName, trace: Trace, *, refusals: int = 0, is_start: bool = False, **seen_by: bool
     ) -> None:
@@ -145,15 +149,20 @@ class Jobs:
         self._change(kept, **changes)
 
     def note_exit(self, job_id: str, trace: Trace) -> None:
-        if not (kept := self._table.get(job_id)) or not (wait_status := trace.wait_status):
+        if not (kept := self._table.get(job_id)):
             return
-        job, number = kept.item, wait_status & 0x7F
-        self._change(kept, last_seen=max(job.last_seen, trace.time))
+        job, wait_status = kept.item, trace.wait_status or 0
+        self._change(
+            kept, last_seen=max(job.last_seen, trace.time), **{} if wait_status else {"last_good_end": trace.time}
+        )
+        if not wait_status:
+            return
+        number = wait_status & 0x7F
         if not job.first_exit or job.first_exit.time < max(job.starts, default=0) - SAME_START_SECONDS:
             name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
             how = {"signal": name, "status": None} if number else {"signal": None, "status": wait_status >> 8}
             self._change(
-                kept, first_exit=Exit.model_validate(trace.model_dump(include={"time", "pid", "command"}) | how)
+                kept, first_exit=Exit.model_validate(trace.model_dump(include={"time", "pid", "uid", "command"}) | how)
             )
 
     def note_departure(self, entry: Entry) -> None:

@@ -56,7 +56,7 @@ class Monitor:
         self.census = Census(broker)
         self.jobs = Jobs(self.history)
         self.incidents = Incidents(self.history, broker.books.events)
-        self.peers = Peers(self.history)
+        self.peers = Peers(self.history, self.jobs)
         self._users = PortUsers()
         self.transfers = Transfers(broker, self._users, self.peers, self.incidents)
         self.canary = Canary(broker, root)
@@ -98,15 +98,20 @@ class Monitor:
         if path := trace.path:
             user.ports[trace.device or "", path.port or 0], user.has_had_qps = None, True
             user.uses_devx |= trace.call != "ibv_modify_qp"
-            self.incidents.note_success(trace)
+            self.incidents.note_success(user.caller, trace)
         if job:
             self.jobs.note_trace(job, trace, is_start=is_start, **seen_by)
             self.peers.add(job.id, trace, device.ports.get(path.port or 0) if device and path else None, user.retries)
             if trace.retries:
                 self.peers.set_retries(job.id, trace, trace.retries)
         if is_start:
-            self.transfers.has_news.set()
+            self.transfers.note_start()
         self._has_news.set()
+
+    def note_retry(self, trace: Trace) -> None:
+        """A program under `rdmactl run` says that it has reached a peer at last."""
+        if user := self._users.find(trace.pid):
+            self.incidents.note_success(user.caller, trace)
 
     def _note_library(self, user: User) -> None:
         holder = self._broker.books.holders.get(holder_name(user.caller.pid or 0))
@@ -119,8 +124,8 @@ class Monitor:
         user.wait_status, user.heard_at = trace.wait_status, trace.time
         user.let_go(user.ports, time.time())
         if not trace.wait_status:
-            self.incidents.note_good_end(trace.pid or 0)
-        elif user.job and (user.has_had_qps or self.incidents.has_any_of(trace.pid)):
+            self.incidents.note_good_end(user.caller)
+        if user.job and (user.has_had_qps or self.incidents.of_process(user.caller)):
             self.jobs.note_exit(user.job, trace)
         if user.ports:
             self.transfers.has_news.set()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
+from rdmad.monitor.jobs import Jobs
 from rdmad.protocol.devices import Port
 from rdmad.protocol.jobs import Peer
 from rdmad.protocol.traces import Retries, Trace, address_text
@@ -19,8 +20,8 @@ def _key(peer: Peer) -> Key:
 
 
 class Peers:
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, history: History, jobs: Jobs) -> None:
+        self._history, self._jobs = history, jobs
         self._table: FairTable[int, Kept[Peer]] = FairTable(MAX_PEERS)
         self._by_job: dict[str, dict[Key, Kept[Peer]]] = {}
 
@@ -33,6 +34,11 @@ class Peers:
 
     def of_job(self, job_id: str) -> Iterable[Peer]:
         return (kept.item for kept in self._by_job.get(job_id, {}).values())
+
+    def on_port(self, job_id: str, port: tuple[str, int]) -> list[Peer]:
+        """Since the job's last start."""
+        since = self._jobs.last_start(job_id)
+        return [each for each in self.of_job(job_id) if (each.device, each.port) == port and each.time >= since]
 
     def add(self, job_id: str, trace: Trace, port: Port | None, retries: Retries | None) -> None:
         if not (path := trace.path):
@@ -58,7 +64,9 @@ class Peers:
         if _key(peer) not in rows and len(rows) >= MAX_PEERS_OF_ONE_JOB:
             peer = peer.model_copy(update=dict.fromkeys(("peer", "mtu", "address", "gid_index", "gid_type")))
         if kept := rows.get(_key(peer)):
-            kept.item = kept.item.model_copy(update={"qps": kept.item.qps + peer.qps, "time": peer.time})
+            first_time = kept.item.first_time if kept.item.time >= self._jobs.last_start(job_id) else peer.time
+            later = {"qps": kept.item.qps + peer.qps, "first_time": first_time, "time": peer.time}
+            kept.item = kept.item.model_copy(update=later)
         else:
             kept = Kept(self._history.next_serial(), peer)
         self._history.save(kept)

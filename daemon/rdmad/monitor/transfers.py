@@ -19,7 +19,7 @@ from rdmad.host.counters import read_hw_counters
 from rdmad.monitor.incidents import Incidents
 from rdmad.monitor.peers import Peers
 from rdmad.monitor.port_users import PortName, PortUsers, User
-from rdmad.monitor.ways import Ways
+from rdmad.monitor.ways import LOOK_SECONDS, Ways
 from rdmad.protocol.devices import as_gid
 from rdmad.protocol.events import Event
 from rdmad.protocol.traces import QpPath, Trace
@@ -27,6 +27,7 @@ from rdmad.runtime.fair_table import FairTable
 
 READ_EVERY_SECONDS = 5
 READ_IDLE_PORTS_EVERY_SECONDS = 30
+MIN_SECONDS_BETWEEN_STARTS = 1
 # A driver gives the same values for 10 ms, and a job's ranks end together.
 SETTLE_SECONDS = 0.05
 # What fails this soon after a port was down has failed of that, as retries take half a minute to run out.
@@ -46,12 +47,18 @@ class Transfers:
         self._dropped_at: FairTable[PortName, float] = FairTable(MAX_DROPS_KEPT)
         broker.books.events.taps.append(self._on_event)
 
-    async def way_of(self, trace: Trace) -> Way:
-        way, user = await self._ways.way_of(trace), self._users.find(trace.pid)
+    def note_start(self) -> None:
+        """It is not known yet which ports the job will use."""
+        if time.monotonic() > self._read_all_at + MIN_SECONDS_BETWEEN_STARTS:
+            self._read_all_at = float("-inf")
+        self.has_news.set()
+
+    async def way_of(self, trace: Trace, seconds: float = LOOK_SECONDS) -> Way:
+        way, user = await self._ways.way_of(trace, seconds), self._users.find(trace.pid)
         if not (trace.has_failed and trace.path and user):
             return way
         port = trace.device or "", trace.path.port or 0
-        times = [each.first_time for each in self._peers.of_job(user.job or "") if (each.device, each.port) == port]
+        times = [each.first_time for each in self._peers.on_port(user.job or "", port)]
         dropped_at = self._dropped_at.get(port) or 0
         was_hit = max(trace.time - AFTER_A_DROP_SECONDS, user.caller.time) < dropped_at and port in user.ports
         return way._replace(
@@ -61,7 +68,7 @@ class Transfers:
 
     def _trace(self, user: User, port: PortName, status: Status, count: int) -> Trace:
         """With as much of the path as all of its job's QPs on that port have in common."""
-        rows = [each for each in self._peers.of_job(user.job or "") if (each.device, each.port) == port]
+        rows = self._peers.on_port(user.job or "", port)
         gid_index, peer, mtu = (
             values.pop() if len(values := {getattr(each, name) for each in rows}) == 1 else None
             for name in ("gid_index", "peer", "mtu")

@@ -75,7 +75,7 @@ class Ways:
         ports = (each for device in self._devices.by_id.values() for each in device.open_ports.values())
         return next((f"{device.name}/{port.number}" for device, port in ports if owns_route(port, route)), None)
 
-    async def way_of(self, trace: Trace) -> Way:
+    async def way_of(self, trace: Trace, seconds: float) -> Way:
         """If the host is slow to answer, it has only what was known already."""
         if not (trace.has_failed and (path := trace.path)):
             return Way()
@@ -85,9 +85,11 @@ class Ways:
         folder = device.folder if isinstance(device, RealDevice) else None
         if device and not folder:
             return way._replace(sees_all_gids=True)
+        if seconds <= 0:
+            return way
         key = trace.uid, trace.network_namespace, trace.device, path, trace.status, way.is_down
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(LOOK_SECONDS), self._turns.setdefault(trace.uid, asyncio.Lock()):
+            async with asyncio.timeout(min(seconds, LOOK_SECONDS)), self._turns.setdefault(trace.uid, asyncio.Lock()):
                 if (known := self._known.get(key)) and time.monotonic() < known[0] + FRESH_SECONDS:
                     return known[1]
                 way = await asyncio.wrap_future(self._threads.submit(self._look, way, trace, path, folder))

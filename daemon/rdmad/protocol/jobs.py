@@ -15,6 +15,7 @@ class Exit(Output):
 
     time: float
     pid: int
+    uid: int
     command: str | None
     signal: str | None = Field(description="Such as SIGKILL.")
     status: int | None
@@ -32,8 +33,10 @@ class Peer(Output):
     address: str | None = Field(description="Its own IP address or GID, or `LID n`.")
     peer: str | None = Field(description="The other end's. Null: the peers past a bound, summed.")
     mtu: int | None
-    timeout: int | None = Field(description="As ibv_modify_qp takes it: a try lasts 4.096 µs times 2 to this power.")
-    retry_cnt: int | None
+    timeout: int | None = Field(
+        ge=0, le=31, description="As ibv_modify_qp takes it: a try lasts 4.096 µs times 2 to this power."
+    )
+    retry_cnt: int | None = Field(ge=0, le=7)
     qps: int
     first_time: float
     time: float
@@ -61,6 +64,9 @@ class Job(Output):
     connected_qps: int = Field(0, description="All that it has connected, however briefly.")
     starts: list[float] = Field([], description="The latest times at which it opened a device while it had none open.")
     first_exit: Exit | None = Field(None, description="Of the latest start that had one.")
+    last_good_end: float | None = Field(
+        None, description="When a process that had used RDMA last exited with status 0."
+    )
     traced: bool = Field(False, description="The tracer has seen it.")
     preloaded: bool = Field(False, description="It has been under `rdmactl run`.")
 

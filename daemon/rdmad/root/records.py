@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rdmad.host.cgroups import only_root_may_write, vouched_part
 from rdmad.host.process import CAP_IPC_LOCK, pinned_size, read_facts
-from rdmad.protocol.traces import EXIT, MAX_HIERARCHIES, MAX_PATH_CHARACTERS, FullCgroup, Pinning, Trace
+from rdmad.protocol.traces import EXIT, MAX_HIERARCHIES, MAX_PATH_CHARACTERS, FullCgroup, Pinning, QpPath, Trace
 from rdmad.root import uverbs
 from rdmad.runtime.fair_table import FairTable
 
@@ -215,7 +215,7 @@ class Records:
             full_cgroup=_full_cgroup(record, hierarchies, device, command.call),
             firmware=command.firmware,
             network_namespace=record.network_namespace,
-            path=command.path,
+            path=command.path or (QpPath() if command.sets_up_qp else None),
             status=command.status,
         )
         self._remember(trace)

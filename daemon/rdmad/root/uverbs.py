@@ -27,9 +27,9 @@ _RC = 2
 MODIFY_QP = OLD_COMMAND | 26
 _MODIFY_QP = struct.Struct("=16s4xH2xB5xBB36xI24xBxB6xBB")
 _STATE, _ADDRESS, _PATH_MTU, _TIMEOUT, _RETRY_COUNT = (1 << bit for bit in (0, 7, 8, 9, 10))
-_ERROR_STATE = 6
+_STATES_OF_SETUP, _ERROR_STATE = (1, 2, 3), 6
 _DEVX_MODIFY_QP = struct.Struct(">H30xB20xBHBB6x16s5xB")
-_TO_RTR, _TO_RTS, _TO_ERROR = 0x503, 0x504, 0x507
+_TO_INIT, _TO_RTR, _TO_RTS, _TO_ERROR = 0x502, 0x503, 0x504, 0x507
 _CM_CALLS = {0: "rdma_resolve_addr", 1: "rdma_resolve_addr", 3: "rdma_resolve_route"}  # By the event.
 _AF_INET, _AF_INET6 = 2, 10
 
@@ -103,6 +103,7 @@ class Command(NamedTuple):
     path: QpPath | None = None
     retries: Retries | None = None
     stops_qp: bool = False
+    sets_up_qp: bool = False
     status: int | None = None
 
 
@@ -163,6 +164,7 @@ def modify_qp(data: bytes) -> Command:
         path=_path(port, has_grh, gid_index, gid, lid, mtu_code * bool(mask & _PATH_MTU)) if mask & _ADDRESS else None,
         retries=retries if mask & _TIMEOUT else None,
         stops_qp=bool(mask & _STATE) and state == _ERROR_STATE,
+        sets_up_qp=bool(mask & _STATE) and state in _STATES_OF_SETUP,
     )
 
 
@@ -177,6 +179,7 @@ def devx_modify(data: bytes) -> Command:
         path=_path(port or 1, has_grh, gid_index, gid, lid, mtu >> 5) if is_connected else None,
         retries=Retries(timeout=timeout >> 3) if opcode == _TO_RTS else None,
         stops_qp=opcode == _TO_ERROR,
+        sets_up_qp=opcode in (_TO_INIT, _TO_RTR, _TO_RTS),
     )
 
 

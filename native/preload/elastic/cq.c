@@ -186,7 +186,8 @@ void cq_tell_of_overflow(struct cq *cq)
 	cq_unlock(cq);
 	if (!is_news)
 		return;
-	say("a CQ that was cut to %d entries has overflowed, and completions are lost. Polling it fails from now on.",
+	say("a CQ that was cut to %d entries has overflowed, and completions are lost. Polling it fails once it is "
+	    "empty.",
 	    cq->verbs->cqe);
 	tell_failure((struct failure){"ibv_poll_cq", cq->context->device, EOVERFLOW,
 				      .asked.max_recv_wr = (uint32_t)cq->asked_entries});

@@ -31,7 +31,6 @@ struct cq {
 	int64_t depths; // Of all the queues on it, as the device has them.
 	int64_t qps; // Counted once for each direction.
 	bool has_direct_view, has_warned, has_overflowed;
-	int64_t polled_in_a_row; // Since it was last found empty.
 	struct driver driver; // Known from its first elastic queue on.
 
 	struct queue **queues; // By place. A free place is NULL.

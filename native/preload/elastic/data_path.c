@@ -97,15 +97,14 @@ static int bind_mw(struct ibv_qp *verbs, struct ibv_mw *window, struct ibv_mw_bi
 }
 
 // The device tells of an overflow by an asynchronous event, which the program may never read, and which is not ours to
-// take. So a CQ counts as overflowed if it gave a whole CQ's worth without a pause, and an event is waiting.
+// take. So a CQ counts as overflowed if it held as much as it can, and an event is waiting. Only emptying it shows
+// that.
 static bool seems_overflowed(struct cq *cq, int most, int count)
 {
-	cq->polled_in_a_row += count > 0 ? count : 0;
-	if (count == most)
+	if (count < most || cq->kept.count || !completions_gather(cq, (size_t)cq->verbs->cqe))
 		return false;
-	bool was_full = cq->polled_in_a_row >= cq->verbs->cqe;
+	bool was_full = (size_t)count + cq->kept.count >= (size_t)cq->verbs->cqe;
 
-	cq->polled_in_a_row = 0;
 	return was_full && poll(&(struct pollfd){cq->verbs->context->async_fd, POLLIN, 0}, 1, 0) > 0;
 }
 

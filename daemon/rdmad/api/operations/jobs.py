@@ -10,7 +10,7 @@ from rdmad.api.service import Service
 from rdmad.broker.processes import holder_name
 from rdmad.diagnosis import story
 from rdmad.monitor.history import Kept
-from rdmad.policy.rights import Standing
+from rdmad.policy.rights import Rights, Standing
 from rdmad.protocol.base import Empty, Page
 from rdmad.protocol.errors import Conflict, Forbidden, NotFound
 from rdmad.protocol.identity import is_pattern
@@ -21,6 +21,7 @@ from rdmad.protocol.traces import RootReport, address_text
 from rdmad.protocol.usage import SearchQuery
 
 MAX_PODS_IN_ONE_STORY = 64
+LOOKS_FOR_ONE_REPORT_SECONDS = 4  # rdmad-root sends it again after 10.
 
 
 class JobSearch(JobQuery, SearchQuery):
@@ -56,11 +57,16 @@ async def _refresh(service: Service, caller: Caller) -> None:
     await caller.turn()
 
 
+def _shown(job: Job, rights: Rights) -> Job:
+    is_anothers = job.first_exit and not rights.may_see(job.first_exit.uid)
+    return job.model_copy(update={"first_exit": None}) if is_anothers else job
+
+
 def _matches(service: Service, caller: Caller, text: str) -> list[Job]:
     """Users share a unit such as cron's. Whoever had an incident in it may see the job, but not whose it now is."""
-    rights, hidden = caller.rights, {"name": "", "user": None, "uid": None, "first_exit": None}
+    rights, hidden = caller.rights, {"name": "", "user": None, "uid": None}
     found = [
-        job if rights.may_see(job.uid) else job.model_copy(update=hidden)
+        _shown(job, rights) if rights.may_see(job.uid) else _shown(job, rights).model_copy(update=hidden)
         for job in service.monitor.jobs.named(text)
         if rights.may_see(job.uid) or service.monitor.incidents.has_any(job.id, rights.uid)
     ]
@@ -82,7 +88,7 @@ async def list_jobs(service: Service, caller: Caller, query: JobSearch) -> JobPa
         caller,
         service.monitor.jobs.in_state(query.state),
         query,
-        lambda kept: kept.item,
+        lambda kept: _shown(kept.item, caller.rights),
         lambda kept: caller.rights.may_see(kept.item.uid),
         texts=lambda kept: (kept.item.id, kept.item.name, kept.item.user),
         rank=_job_rank,
@@ -158,6 +164,7 @@ async def report_from_root(service: Service, caller: Caller, report: RootReport)
     if not caller.peer or caller.peer.uid != 0:
         raise Forbidden("only root may report what the kernel has refused")
     service.root.on_report(report, holder_name(caller.peer.pid), caller.is_gone)
+    until = time.monotonic() + LOOKS_FOR_ONE_REPORT_SECONDS
     for trace in report.traces:
-        service.monitor.add(trace, await service.monitor.transfers.way_of(trace))
+        service.monitor.add(trace, await service.monitor.transfers.way_of(trace, until - time.monotonic()))
     return Empty()

@@ -81,7 +81,7 @@ async def run_failed(service: Service, caller: Caller, failure: RunFailure) -> R
     holder = await caller.process(service, fresh=True)
     if failure.handled and failure.path:
         retried = own_reports.arrival(holder.pid, holder.uid, holder.facts).model_copy(update={"path": failure.path})
-        service.monitor.incidents.note_success(retried)
+        service.monitor.note_retry(retried)
         return RunLine(line="")
     if failure.handled:
         service.monitor.incidents.note_report(holder, failure.call.removeprefix("ibv_"), failure.errno)

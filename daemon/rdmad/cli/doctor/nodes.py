@@ -64,7 +64,7 @@ class _Listener(EventHandler):  # type: ignore[misc]
 def _answer(node: str, output: bytes, complaint: bytes, heard_at: float) -> Answer:
     """A login may print a banner first."""
     try:
-        document = json.loads(output[output.index(b"\n{") :])
+        document = json.loads(output[output.index(b"\n{") :], parse_constant=int)
         if "error" in document:
             verdict = "nothing_seen" if document.get("verdict") == "nothing_seen" else "unknown"
             return NodeVerdict.model_validate({"node": node, "verdict": verdict, "detail": document["error"]})
@@ -89,7 +89,8 @@ def gather(nodes: list[str], via: str, job_id: str) -> dict[str, Answer]:
     for node in nodes:
         # ClusterShell would take in a line of any length.
         command = shlex.join(["timeout", "--kill-after=1", str(ANSWER_SECONDS), *remote_command(via, node, job_id)])
-        bounded = f"{{ {command} 2>&1 >&3 | tail -c {MAX_ERROR_BYTES} >&2; }} 3>&1 | head -c {MAX_ANSWER_BYTES}"
+        limiter = f"stdbuf --output=0 head -c {MAX_ANSWER_BYTES}"  # When its answer comes tells the time there.
+        bounded = f"{{ {command} 2>&1 >&3 | tail -c {MAX_ERROR_BYTES} >&2; }} 3>&1 | {limiter}"
         task.shell(bounded, key=node, handler=listener, stderr=True, stdin=False, timeout=ANSWER_SECONDS + 5)
     task.run()
     return {

@@ -8,7 +8,7 @@ from rdmad.diagnosis.causes.cause import Cause, Evidence, Failure, declare
 from rdmad.policy.gids import Route, choose_gid, is_routable
 from rdmad.protocol.devices import Gid, plain
 from rdmad.protocol.reasons import Reason
-from rdmad.protocol.traces import Trace
+from rdmad.protocol.traces import QpPath, Trace
 
 
 class Status(IntEnum):
@@ -227,11 +227,13 @@ def unexplained(failure: Failure) -> Evidence | None:
     if _setup_errno(failure):
         reason = f"The peer's node rejected it with reason {trace.status}." if trace.status else None
         fix = "Check the attributes that the program gives, and that both ends are on one fabric and partition."
+        if trace.path == QpPath():
+            return Evidence("The device refused its attributes, such as the port or the partition's index.", fix)
         return Evidence(reason or "Its GID, its route and its port show nothing wrong.", fix, side="either")
     if status is None or (status == Status.FLUSHED and not failure.inference):
         return None
     if status == Status.LOCAL_PROTECTION_ERROR:
         fix = "Check that the buffer lies within a region that is still registered."
         return Evidence("The device could not reach the program's own buffer.", fix)
-    fix = "Read dmesg. Under `rdmactl run`, the first failed completion of each QP is recorded."
+    fix = "Read dmesg. Under `rdmactl run`, failed completions are recorded with their status."
     return Evidence("rdmad cannot tell why.", fix if failure.inference else "Read dmesg, at both ends.", side="either")
