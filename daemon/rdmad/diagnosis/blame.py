@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from rdmad.diagnosis import advice
 from rdmad.diagnosis.check import some_of
-from rdmad.diagnosis.story import CRASHES, PORT_LAG_SECONDS, exit_text, first_of, is_hard, is_outlived, is_violent
+from rdmad.diagnosis.story import (
+    CRASHES,
+    MAY_BE_TRIES,
+    PORT_LAG_SECONDS,
+    exit_text,
+    first_of,
+    is_hard,
+    is_outlived,
+    is_violent,
+)
 from rdmad.protocol.incidents import Incident
 from rdmad.protocol.jobs import Exit
 from rdmad.protocol.reasons import Reason
@@ -70,6 +79,8 @@ class _Node:
         """A process that dies of a failed call is the first to end, and has no failed transfer besides."""
         if incident.kind == "transfer_failed" or is_hard(incident) or first_hard_at is None:
             return False
+        if incident.call in MAY_BE_TRIES and self.ended and self.ended.signal in ("SIGTERM", "SIGKILL"):
+            return True
         own = [self.time_of(self.ended)] if self.ended else []
         is_late = min(own, default=first_hard_at) > first_hard_at + CLOCK_SECONDS
         return is_late or not incident.call or any(is_hard(each) for each in self.incidents)
@@ -195,7 +206,10 @@ def _first_death(job: _Job) -> _Finding | None:
         each for each in job.troubled if not each.incidents and each.ended and each.ended.signal in (None, "SIGABRT")
     ]
     # After an incident that left the job hanging, somebody may have killed it all.
-    is_own = node.ended.signal in CRASHES or (is_violent(node.ended) and (is_missed or not job.outlived))
+    all_killed = job.outlived and any(
+        each.ended and is_violent(each.ended) for each in job.troubled if each is not node
+    )
+    is_own = node.ended.signal in CRASHES or (is_violent(node.ended) and (is_missed or not all_killed))
     is_sure = (is_own or (is_missed and gave_up == [node])) and not job.blind
     detail = f"On {node.name}, {exit_text(node.ended)} before anything was seen to fail elsewhere."
     return _Finding(node.name if is_sure else None, detail, node.story.fix)
