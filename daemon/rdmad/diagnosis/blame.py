@@ -83,7 +83,8 @@ class _Node:
             return True
         own = [self.time_of(self.ended)] if self.ended else []
         is_late = min(own, default=first_hard_at) > first_hard_at + CLOCK_SECONDS
-        return is_late or not incident.call or any(is_hard(each) for each in self.incidents)
+        transferred = (each.kind == "transfer_failed" and each.first_time > incident.time for each in self.incidents)
+        return is_late or not incident.call or any(map(is_hard, self.incidents)) or any(transferred)
 
     def retry_seconds(self, incident: Incident) -> float:
         """How long its peer must have been silent before this."""
