@@ -9,7 +9,7 @@
 #define MAX_FULL_POOLS 16
 #define MAX_HIERARCHIES 5
 #define MAX_CGROUP_DEPTH 16
-#define MAX_LEVELS (MAX_HIERARCHIES * MAX_CGROUP_DEPTH)
+#define MAX_LEVELS ((__u64)MAX_HIERARCHIES * MAX_CGROUP_DEPTH)
 
 // As a command: a failure of rdma_cm's, and a process's end.
 #define CM_COMMAND 0xffff0000

@@ -182,7 +182,8 @@ void cq_tell_of_overflow(struct cq *cq)
 	cq_lock(cq);
 	bool is_news = !cq->has_overflowed;
 
-	cq->has_overflowed = cq->is_mediated = true;
+	cq->is_mediated = true;
+	cq->has_overflowed = true;
 	cq_unlock(cq);
 	if (!is_news)
 		return;

@@ -247,6 +247,12 @@ EXPORTED struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr
 
 struct ibv_qp *ladder_create_qp_ex(struct ibv_context *verbs, struct ibv_qp_init_attr_ex *wanted)
 {
+	struct context *context = context_of(verbs);
+
+	if (!context) { // It has been closed.
+		errno = EINVAL;
+		return NULL;
+	}
 	// The extended struct begins as the classic one does.
-	return create(&(struct order){context_of(verbs), NULL, (struct ibv_qp_init_attr *)wanted, .extended = wanted});
+	return create(&(struct order){context, NULL, (struct ibv_qp_init_attr *)wanted, .extended = wanted});
 }
