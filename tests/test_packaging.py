@@ -130,7 +130,7 @@ def test_the_packages_carry_the_page_the_units_and_the_config(wheel, source):
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])
 def test_an_ordinary_user_needs_no_socket_flag(request, folder, venv, origin):
-    if SYSTEM_SOCKET.parent.exists():
+    if SYSTEM_SOCKET.exists():
         pytest.skip("with no flag, the clients would reach this host's own daemon")
     run(venv / "bin/pip", "uninstall", "--yes", "rdmad")
     run(venv / "bin/pip", "install", "--no-compile", request.getfixturevalue(origin))

@@ -199,7 +199,7 @@ def test_a_user_of_a_shared_unit_is_not_shown_anothers_process(host):
     host.report(1, OPEN | {"uid": 65534}, pid=1 << 23)
     Path(host.daemon.folder).chmod(0o755)
     for command in (["doctor", "--job", "1", "--json"], ["jobs", "--ended", "--json"]):
-        said = forked.run("rdmactl", *command, user=65534).stdout
+        said = forked.run("rdmactl", *command, user=forked.User(65534)).stdout
         assert "slurm:1" in said and "SIGSEGV" not in said
 
 

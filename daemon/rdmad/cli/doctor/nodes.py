@@ -27,6 +27,9 @@ MAX_ANSWER_BYTES = 1 << 20
 MAX_ERROR_BYTES = 1000
 GROUPS_FOR_PEOPLE = 20
 
+# ClusterShell would take in a line of any length, and is slow with many. So a banner's first line is kept, and the
+# answer is joined, but for its first line: when that comes tells the time there.
+_LIMITER = f"stdbuf --output=0 head -c {MAX_ANSWER_BYTES} | " + r"{ sed -un -e '/^{/{p;q}' -e 1p; tr -d '\n'; }"
 _NODE_NAME = re.compile(r"\w[\w.:@-]{0,252}", re.ASCII)
 
 
@@ -87,10 +90,8 @@ def gather(nodes: list[str], via: str, job_id: str) -> dict[str, Answer]:
     for name in ("stdout_msgtree", "stderr_msgtree"):
         task.set_default(name, False)
     for node in nodes:
-        # ClusterShell would take in a line of any length.
         command = shlex.join(["timeout", "--kill-after=1", str(ANSWER_SECONDS), *remote_command(via, node, job_id)])
-        limiter = f"stdbuf --output=0 head -c {MAX_ANSWER_BYTES}"  # When its answer comes tells the time there.
-        bounded = f"{{ {command} 2>&1 >&3 | tail -c {MAX_ERROR_BYTES} >&2; }} 3>&1 | {limiter}"
+        bounded = f"{{ {command} 2>&1 >&3 | tail -c {MAX_ERROR_BYTES} >&2; }} 3>&1 | {_LIMITER}"
         task.shell(bounded, key=node, handler=listener, stderr=True, stdin=False, timeout=ANSWER_SECONDS + 5)
     task.run()
     return {
