@@ -89,7 +89,7 @@ churn: $(INSTALLED)
 	$(BIN)/python -m tests.simulation.churn $(or $(MINUTES),30)
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks grants beside_reads scale scrape idle checks stories tcp ceiling
+	$(BIN)/python -m benchmarks starts grants beside_reads scale scrape idle checks stories tcp ceiling
 	tools/bench-guest
 
 flood: $(INSTALLED)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from rdmad.cli.run import LIBRARY
+from rdmad.cli.launch import LIBRARY
 from rdmad.runtime.locations import SYSTEM_SOCKET
 from tests.support.daemon import BIN, PATIENCE_SECONDS, environment, eventually
 

@@ -1,7 +1,6 @@
 """Connections that use RDMA when it is to be had, and TCP when it is not. See docs/library.md."""
 
-import importlib
-from typing import TYPE_CHECKING
+TYPE_CHECKING = False  # Every `rdmactl run` passes here, and typing is slow to load.
 
 if TYPE_CHECKING:
     from rdmad import testing
@@ -59,6 +58,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """The library is loaded at its first use, since rdmad-root and the commands are in this package too."""
+        import importlib
+
         if name not in __all__:
             raise AttributeError(f"module 'rdmad' has no attribute {name!r}")
         if name == "testing":

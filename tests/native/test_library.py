@@ -14,13 +14,13 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from rdmad.cli import run
+from rdmad.cli import launch, run
 from tests.support.daemon import BIN, environment
 
 ROOT = Path(__file__).parents[2]
 PRELOAD = ROOT / "native/preload"
 
-pytestmark = pytest.mark.skipif(not run.LIBRARY.exists(), reason="it needs a C compiler and the rdma-core headers")
+pytestmark = pytest.mark.skipif(not launch.LIBRARY.exists(), reason="it needs a C compiler and the rdma-core headers")
 
 
 def ctl_run(*arguments, **options):
@@ -28,12 +28,12 @@ def ctl_run(*arguments, **options):
 
 
 def test_it_exports_only_what_it_replaces_and_needs_only_libc():
-    said = subprocess.check_output(["nm", "--dynamic", "--defined-only", run.LIBRARY], text=True)
+    said = subprocess.check_output(["nm", "--dynamic", "--defined-only", launch.LIBRARY], text=True)
     exported = set(re.findall(r" [^A] (\S+)", said))
     header = (ROOT / "native/preload/observe/real.h").read_text().partition("#define ALL_CALLS")[0]
     replaced = re.findall(r'EACH\((\w+), "(.*)"\)', header)
     assert exported == {f"{name}@@{version}" for name, version in replaced} | {"dlvsym"}
-    needed = re.findall(r"NEEDED +(lib\w+)", subprocess.check_output(["objdump", "-p", run.LIBRARY], text=True))
+    needed = re.findall(r"NEEDED +(lib\w+)", subprocess.check_output(["objdump", "-p", launch.LIBRARY], text=True))
     assert set(needed) <= {"libc", "libdl", "libpthread"}
 
 
@@ -61,11 +61,11 @@ def test_the_soft_memlock_limit_is_raised_to_the_hard_one():
 
 
 def test_print_env_keeps_other_libraries_and_names_ours_once():
-    given = environment(LD_PRELOAD=f"{run.LIBRARY} libm.so.6", RDMAD_SOCKET="here.sock")
+    given = environment(LD_PRELOAD=f"{launch.LIBRARY} libm.so.6", RDMAD_SOCKET="here.sock")
     assert ctl_run(
         "--print-env", "--quiet", "--inline", "900", "--max-depth", "16", env=given, cwd="/"
     ).stdout.split() == [
-        f"LD_PRELOAD=libm.so.6:{run.LIBRARY}",
+        f"LD_PRELOAD=libm.so.6:{launch.LIBRARY}",
         "RDMAD_SOCKET=/here.sock",
         "RDMAD_RUN_QUIET=1",
         "RDMAD_RUN_INLINE=900",
@@ -88,7 +88,7 @@ def test_what_cannot_run_is_named(arguments, status, words):
 
 
 def test_a_path_that_ld_preload_would_split_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "LIBRARY", Path(shutil.copy(run.LIBRARY, tmp_path / "a b.so")))
+    monkeypatch.setattr(launch, "LIBRARY", Path(shutil.copy(launch.LIBRARY, tmp_path / "a b.so")))
     done = CliRunner().invoke(run.run, ["--print-env"])
     assert (done.exit_code, "no space or colon" in done.stderr) == (125, True)
 

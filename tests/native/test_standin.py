@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from rdmad.cli import run
+from rdmad.cli import launch
 from tests.support.daemon import device, eventually
 from tests.support.unmodified import BUILT, UNMODIFIED, finish, running, succeed, under_run
 
@@ -21,7 +21,7 @@ STANDIN = BUILT.with_name("standin")
 BUILDS = ["plain", "address", "thread"]
 RANKS = 64
 
-pytestmark = pytest.mark.skipif(not run.LIBRARY.exists(), reason="it needs a C compiler and the rdma-core headers")
+pytestmark = pytest.mark.skipif(not launch.LIBRARY.exists(), reason="it needs a C compiler and the rdma-core headers")
 
 
 @pytest.fixture(scope="module", autouse=True)

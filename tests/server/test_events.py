@@ -28,7 +28,7 @@ def test_a_listener_that_does_not_read_is_cut_off_while_others_are_served(start_
     slow, worker = daemon.varlink(), daemon.varlink()
     slow.send("Subscribe", {"all": True}, more=True)
     slow.receive()
-    for _ in range(2 * MAX_EVENTS_QUEUED):
+    for _ in range(3 * MAX_EVENTS_QUEUED):  # One queue of them may be on its way already.
         assert worker.call("Open")["reason"] == "no_device"
     eventually(lambda: daemon.metric("rdmad_event_listeners_cut_off_total") == 1)
     assert daemon.log.count("fallback") <= 60

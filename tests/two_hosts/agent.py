@@ -24,7 +24,9 @@ PAUSE_SECONDS = 0.05
 
 # Importing takes ten seconds under emulation, so every command is forked from a process that has done it.
 commands = multiprocessing.get_context("forkserver")
-commands.set_forkserver_preload(["rdmad.server.main", "rdmad.server.daemon", "rdmad.cli.main", "rdmad.cli.doctor.job"])
+commands.set_forkserver_preload(
+    ["rdmad.server.main", "rdmad.server.daemon", "rdmad.cli.main", "rdmad.cli.doctor.command", "rdmad.cli.doctor.job"]
+)
 
 
 def _run_command(name, arguments, output):

@@ -1,9 +1,8 @@
-"""What the commands share: the socket to the daemon, and output for people or for scripts."""
+"""What the commands share: the socket to the daemon, and output for people."""
 
 import asyncio
 import contextlib
 import functools
-import json
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from typing import Any, ParamSpec
 
@@ -27,7 +26,6 @@ UNSERVED_RELEASES = ("0.1.0",)
 ONLY_OWN = "Only your own jobs are shown, since you are not in the group of the daemon's socket."
 COULD_NOT_CHECK = 2  # An exit status.
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 _STYLES = {
     **dict.fromkeys(("active", "rdma", "ok"), "green"),
@@ -92,10 +90,6 @@ async def list_all(method: str, limit: int | None = None, **filters: object) -> 
             items += page["items"]
             if not (cursor := page["next"]) or len(items) == limit:
                 return page | {"items": items}
-
-
-def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
 
 
 def cell(value: object) -> Text:

@@ -12,7 +12,8 @@ from typing import Any
 import click
 
 import rdmad
-from rdmad.cli.common import Address, json_option, print_json, request_options, run_async
+from rdmad.cli.common import Address, request_options, run_async
+from rdmad.cli.json_output import json_option, print_json
 from rdmad.client.aio.options import DEFAULT_MAX_MESSAGE_BYTES
 from rdmad.protocol.text import join_address, printable
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from rdmad.cli.common import call, json_option, print_json, request_options, run_async, show, table
+from rdmad.cli.common import call, request_options, run_async, show, table
+from rdmad.cli.json_output import json_option, print_json
 
 
 @click.command()

@@ -6,17 +6,8 @@ from operator import itemgetter
 import click
 from rich.table import Table
 
-from rdmad.cli.common import (
-    ROWS_FOR_PEOPLE,
-    Row,
-    cut_table_note,
-    json_option,
-    list_all,
-    print_json,
-    run_async,
-    show,
-    table,
-)
+from rdmad.cli.common import ROWS_FOR_PEOPLE, Row, cut_table_note, list_all, run_async, show, table
+from rdmad.cli.json_output import json_option, print_json
 from rdmad.protocol.identity import short_id
 from rdmad.protocol.text import size_text
 from rdmad.protocol.usage import HOLDER_RANK

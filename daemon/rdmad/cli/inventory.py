@@ -5,19 +5,8 @@ import json
 import click
 from rich.table import Table
 
-from rdmad.cli.common import (
-    ONLY_OWN,
-    ROWS_FOR_PEOPLE,
-    Row,
-    call,
-    json_option,
-    list_all,
-    open_socket,
-    print_json,
-    run_async,
-    show,
-    table,
-)
+from rdmad.cli.common import ONLY_OWN, ROWS_FOR_PEOPLE, Row, call, list_all, open_socket, run_async, show, table
+from rdmad.cli.json_output import json_option, print_json
 from rdmad.diagnosis.checks.daemon import blind_spots
 from rdmad.protocol.identity import short_id
 from rdmad.protocol.text import printable, size_text

@@ -8,18 +8,8 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from rdmad.cli.common import (
-    ROWS_FOR_PEOPLE,
-    Row,
-    call,
-    cut_table_note,
-    json_option,
-    list_all,
-    print_json,
-    run_async,
-    show,
-    table,
-)
+from rdmad.cli.common import ROWS_FOR_PEOPLE, Row, call, cut_table_note, list_all, run_async, show, table
+from rdmad.cli.json_output import json_option, print_json
 from rdmad.diagnosis.checks.refusals import who_was_refused
 from rdmad.protocol.identity import short_id
 from rdmad.protocol.incidents import Incident

@@ -7,7 +7,8 @@ import click
 from rich.table import Table
 
 import rdmad
-from rdmad.cli.common import Row, json_option, list_all, number, print_json, run_async, show, table
+from rdmad.cli.common import Row, list_all, number, run_async, show, table
+from rdmad.cli.json_output import json_option, print_json
 from rdmad.protocol.mads import GET, TRAP
 from rdmad.protocol.text import size_text
 

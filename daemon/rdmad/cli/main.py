@@ -1,16 +1,23 @@
 """The `rdmactl` command."""
 
+import importlib
 import io
 import os
 import sys
+from collections.abc import Iterator, Mapping
 
 import click
 
-from rdmad.cli import echo, explain, holders, inventory, jobs, mad, run, sim, top
-from rdmad.cli.doctor.command import doctor
-from rdmad.cli.doctor.health import health
-from rdmad.cli.selftest.command import selftest
-
+# Each command's module. It is loaded only when that command is asked for.
+MODULES = {
+    **{name: name for name in ("run", "holders", "top", "explain", "mad", "sim")},
+    **dict.fromkeys(("status", "devices", "connections", "pool", "events"), "inventory"),
+    **dict.fromkeys(("jobs", "incidents", "refusals"), "jobs"),
+    **dict.fromkeys(("serve", "ping"), "echo"),
+    "doctor": "doctor.command",
+    "health": "doctor.health",
+    "selftest": "selftest.command",
+}
 EXAMPLES = """\b
 Examples:
   rdmactl run -- ib_write_bw              keep an unmodified program alive
@@ -24,31 +31,19 @@ Examples:
 """
 
 
-@click.group(
-    epilog=EXAMPLES,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    commands=[
-        run.run,
-        inventory.status,
-        inventory.devices,
-        inventory.connections,
-        holders.holders,
-        jobs.jobs,
-        jobs.incidents,
-        jobs.refusals,
-        top.top,
-        explain.explain,
-        doctor,
-        health,
-        selftest,
-        inventory.pool,
-        inventory.events,
-        echo.serve,
-        echo.ping,
-        mad.mad,
-        sim.sim,
-    ],
-)
+class _Commands(Mapping[str, click.Command]):
+    def __getitem__(self, name: str) -> click.Command:
+        command: click.Command = getattr(importlib.import_module(f"rdmad.cli.{MODULES[name]}"), name)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(MODULES)
+
+    def __len__(self) -> int:
+        return len(MODULES)
+
+
+@click.group(epilog=EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}, commands=_Commands())
 @click.option(
     "--socket",
     type=click.Path(readable=False),

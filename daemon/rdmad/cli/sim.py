@@ -4,7 +4,8 @@ from typing import Any, get_args
 
 import click
 
-from rdmad.cli.common import call, json_option, number, print_json, run_async, show
+from rdmad.cli.common import call, number, run_async, show
+from rdmad.cli.json_output import json_option, print_json
 from rdmad.cli.storm import storm
 from rdmad.protocol.devices import SIMULATED_JOB, STAGES_THAT_BLOCK, RefusalCause
 

@@ -7,7 +7,8 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from rdmad.cli.common import Row, json_option, open_socket, print_json, run_async, show, table
+from rdmad.cli.common import Row, open_socket, run_async, show, table
+from rdmad.cli.json_output import json_option, print_json
 from rdmad.protocol.text import size_text
 from rdmad.runtime.daemon_socket import DaemonSocket
 

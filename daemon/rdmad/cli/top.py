@@ -8,19 +8,11 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 
-from rdmad.cli.common import (
-    Row,
-    call,
-    json_option,
-    list_all,
-    print_json,
-    run_async,
-    show,
-    table,
-)
+from rdmad.cli.common import Row, call, list_all, run_async, show, table
 from rdmad.cli.holders import holders_table
 from rdmad.cli.inventory import devices_table, status_table
 from rdmad.cli.jobs import jobs_table
+from rdmad.cli.json_output import json_option, print_json
 from rdmad.cli.mad import queues_table
 
 ROWS_IN_TOP = 15

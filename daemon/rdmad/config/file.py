@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from rdmad.config.settings import Config
 from rdmad.protocol.base import explain
+from rdmad.runtime.locations import CONFIG_PATH
 
-DEFAULT_PATH = Path("/etc/rdmad/rdmad.toml")
 MAX_FILE_BYTES = 1 << 20
 
 
@@ -30,9 +30,9 @@ def read_text(path: Path) -> str:
 
 
 def load_config(path: Path | None) -> Config:
-    if path is None and not DEFAULT_PATH.exists():
+    if path is None and not CONFIG_PATH.exists():
         return Config()
-    path = path or DEFAULT_PATH
+    path = path or CONFIG_PATH
     try:
         return Config.model_validate(tomllib.loads(read_text(path)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

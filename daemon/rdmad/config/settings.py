@@ -15,8 +15,8 @@ from rdmad.protocol.base import Flag, Id, Input
 from rdmad.protocol.connections import Depth, ServiceLevel, TrafficClass
 from rdmad.protocol.devices import DeviceName, ProfileName, SimulatedGid
 from rdmad.protocol.fabrics import DEFAULT_PKEY, LARGEST_MTU, Mtu, PartitionKey
-from rdmad.protocol.findings import Severity
 from rdmad.protocol.identity import Identity, is_within
+from rdmad.protocol.severity import Severity
 from rdmad.protocol.text import split_address
 
 MAX_EXPECTED_PORTS = 1024

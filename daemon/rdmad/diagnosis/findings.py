@@ -1,10 +1,12 @@
 """What the checks find. Ids are stable, since configs name findings by them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from rdmad.config.settings import Doctor
-from rdmad.protocol.findings import Scope, Severity
+from rdmad.protocol.severity import Scope, Severity
+
+if TYPE_CHECKING:  # `rdmactl health` does without pydantic.
+    from rdmad.config.settings import Doctor
 
 RECENT_SECONDS = 900
 CLOCK_SLACK_SECONDS = 60
@@ -41,7 +43,7 @@ def _names(finding: Finding) -> list[str]:
     return [*names, f"port_down:{finding.subject}"] if finding.id == "port_lost" else names
 
 
-def adjusted(findings: Iterable[Finding], config: Doctor) -> list[Finding]:
+def adjusted(findings: Iterable[Finding], config: "Doctor") -> list[Finding]:
     """Without those that are ignored, and with the worst first."""
     ignore, severities = config.ignore, config.severity
     kept = [

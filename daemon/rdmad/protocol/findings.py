@@ -5,9 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from rdmad.protocol.base import Input, Output, Page, PageQuery
-
-Severity = Literal["failure", "warning"]
-Scope = Literal["node", "job"]
+from rdmad.protocol.severity import Scope, Severity
 
 
 class ListedFinding(Output):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from rdmad.config.file import DEFAULT_PATH, ConfigError, load_config
+from rdmad.config.file import ConfigError, load_config
 from rdmad.protocol.text import printable
 from rdmad.root import memlock
 from rdmad.root.cgroup_limits import CgroupLimits
@@ -17,7 +17,7 @@ from rdmad.root.hardware import HardwareWatch
 from rdmad.root.reporter import Reporter
 from rdmad.root.tracer import Tracer
 from rdmad.runtime import logs
-from rdmad.runtime.locations import ROOT_STATE_DIR, SYSTEM_SOCKET
+from rdmad.runtime.locations import CONFIG_PATH, ROOT_STATE_DIR, SYSTEM_SOCKET
 
 _PATH = click.Path(path_type=Path)
 
@@ -39,7 +39,7 @@ async def _run(socket: Path, config: Path | None, limits: CgroupLimits) -> None:
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--socket", type=_PATH, metavar="PATH", default=SYSTEM_SOCKET, show_default=True, help="The daemon's.")
-@click.option("--config", type=_PATH, metavar="FILE", help=f"Default: {DEFAULT_PATH}, if it exists.")
+@click.option("--config", type=_PATH, metavar="FILE", help=f"Default: {CONFIG_PATH}, if it exists.")
 @click.option(
     "--state-dir",
     type=_PATH,

@@ -1,9 +1,10 @@
-"""Where the daemon's socket and its history are."""
+"""Where the daemon's config, socket and history are."""
 
 import os
 import stat
 from pathlib import Path
 
+CONFIG_PATH = Path("/etc/rdmad/rdmad.toml")
 SYSTEM_SOCKET = Path("/run/rdmad/rdmad.sock")
 ROOT_STATE_DIR = Path("/run/rdmad-root")
 HISTORY_DIR = Path("/var/lib/rdmad")

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rdmad.config.file import DEFAULT_PATH, ConfigError, load_config, read_text
+from rdmad.config.file import ConfigError, load_config, read_text
 from rdmad.config.settings import Config
 from rdmad.diagnosis.runner import require_known
+from rdmad.runtime.locations import CONFIG_PATH
 
 log = logging.getLogger(__name__)
 
@@ -75,14 +76,14 @@ def load(path: Path | None, *, strictly: bool = False) -> Settings:
     try:
         require_known(config.doctor.severity)
     except ValueError as error:
-        raise ConfigError(f"{path or DEFAULT_PATH}: doctor.severity: {error}") from error
+        raise ConfigError(f"{path or CONFIG_PATH}: doctor.severity: {error}") from error
     for mistake in _mistakes(config):
         if strictly:
-            raise ConfigError(f"{path or DEFAULT_PATH}: {mistake}")
+            raise ConfigError(f"{path or CONFIG_PATH}: {mistake}")
         log.warning("%s", mistake)
     for name in _unknown_users(config):
         log.warning("quota.user: there is no user %r, so that quota limits nobody", name)
-    http, folder = config.http, (path or DEFAULT_PATH).parent
+    http, folder = config.http, (path or CONFIG_PATH).parent
     if http.tls_key and not http.tls_certificate:
         raise ConfigError("http.tls_certificate: it is needed with http.tls_key")
     return Settings(

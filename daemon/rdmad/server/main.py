@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 
-from rdmad.config.file import DEFAULT_PATH, ConfigError
+from rdmad.config.file import ConfigError
 from rdmad.protocol.text import printable, split_address
-from rdmad.runtime.locations import HISTORY_DIR
+from rdmad.runtime.locations import CONFIG_PATH, HISTORY_DIR
 from rdmad.server import config_file
 from rdmad.server.sockets import StartError
 
@@ -35,7 +35,7 @@ def _address(context: click.Context, parameter: click.Parameter, text: str | Non
 
 
 @click.command(epilog=EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("--config", type=_PATH, metavar="FILE", help=f"Default: {DEFAULT_PATH}, if it exists.")
+@click.option("--config", type=_PATH, metavar="FILE", help=f"Default: {CONFIG_PATH}, if it exists.")
 @click.option("--simulate", is_flag=True, help="Serve simulated devices in place of the host's.")
 @click.option("--listen", metavar="HOST:PORT", callback=_address, help="For HTTP. Default: 127.0.0.1:9474.")
 @click.option("--socket", type=_PATH, metavar="PATH", help="Default: /run/rdmad/rdmad.sock, or one of the user's own.")

@@ -8,7 +8,7 @@ from rdmad.devices.real import RealDevice
 from rdmad.devices.sampler import Sampler
 from rdmad.host.counters import Counters, DeviceReading, read_device
 from rdmad.protocol.text import printable
-from rdmad.server.exposition import family, text_of
+from rdmad.server.exposition import steady_text
 
 BYTES_PER_SECOND_PER_GBPS = 125_000_000
 # The data counters count words of four bytes, whatever the link's width.
@@ -135,8 +135,8 @@ def exposition(prefix: str, readings: dict[str, DeviceReading]) -> bytes:
                 if value is not None:
                     samples[gauge].append((where, value))
             add_counters(where, port.counters, FAMILIES)
-    return text_of(
-        family(name, _HELP[name], _LABELS.get(name, ("device", "port")), found, prefix)
+    return b"".join(
+        steady_text(name, _HELP[name], _LABELS.get(name, ("device", "port")), found, prefix)
         for name, found in samples.items()
         if found
     )

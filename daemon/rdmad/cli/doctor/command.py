@@ -10,14 +10,16 @@ from typing import NamedTuple, NoReturn
 import click
 from rich.text import Text
 
-from rdmad.cli.common import COULD_NOT_CHECK, ONLY_OWN, cell, json_option, print_json, show
-from rdmad.config.file import DEFAULT_PATH, ConfigError, load_config
+from rdmad.cli.common import COULD_NOT_CHECK, ONLY_OWN, cell, show
+from rdmad.cli.json_output import json_option, print_json
+from rdmad.config.file import ConfigError, load_config
 from rdmad.config.settings import Config
 from rdmad.diagnosis.checks.refusals import with_few_refusals
 from rdmad.diagnosis.findings import Finding, adjusted
 from rdmad.protocol.errors import Error
 from rdmad.protocol.text import printable
 from rdmad.runtime.daemon_socket import NoDaemon
+from rdmad.runtime.locations import CONFIG_PATH
 
 DEADLINE_SECONDS = 90
 
@@ -67,7 +69,7 @@ def _give_up(why: str, as_json: bool) -> NoReturn:
 
 @click.command()
 @click.option(
-    "--config", "config_path", type=click.Path(path_type=Path), metavar="FILE", help=f"Default: {DEFAULT_PATH}."
+    "--config", "config_path", type=click.Path(path_type=Path), metavar="FILE", help=f"Default: {CONFIG_PATH}."
 )
 @click.option("--ignore", multiple=True, metavar="ID[:SUBJECT]", help="Pass over a finding. May be repeated.")
 @click.option(

@@ -6,8 +6,9 @@ import time
 
 import click
 
-from rdmad.cli.common import COULD_NOT_CHECK, print_json, show
+from rdmad.cli.common import COULD_NOT_CHECK, show
 from rdmad.cli.doctor import story as stories
+from rdmad.cli.json_output import print_json
 from rdmad.config.settings import Doctor
 from rdmad.diagnosis.checks.refusals import refusals, with_few_refusals
 from rdmad.diagnosis.findings import adjusted

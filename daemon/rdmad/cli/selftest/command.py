@@ -7,7 +7,8 @@ import sys
 
 import click
 
-from rdmad.cli.common import COULD_NOT_CHECK, Row, json_option, number, print_json, show, table
+from rdmad.cli.common import COULD_NOT_CHECK, Row, number, show, table
+from rdmad.cli.json_output import json_option, print_json
 from rdmad.protocol.errors import Error
 from rdmad.protocol.text import printable, split_address
 

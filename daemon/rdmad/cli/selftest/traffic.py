@@ -8,7 +8,7 @@ import sys
 from collections.abc import AsyncIterator, Iterator
 
 import rdmad
-from rdmad.cli import run
+from rdmad.cli import launch
 from rdmad.cli.echo import MAX_REVERSED_BYTES, REVERSE_WINDOW
 from rdmad.cli.selftest.checks import NO_PORT, Failed, Outcome
 from rdmad.cli.selftest.loopback import Address
@@ -113,11 +113,11 @@ async def remote(device: Device, pkey: int | None, host: str, port: int) -> Outc
 async def under_run(device: Device) -> Outcome:
     if device.simulated or not (address := Address.of(device)):
         return Outcome("skipped", "it needs a real device with an active port")
-    if why := run.why_no_library():
+    if why := launch.why_no_library():
         return Outcome("skipped", why)
     program = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", f"{__package__}.program", str(device.index), json.dumps(address)),
-        env=os.environ | run.preload_variables(quiet=True, inline=None, max_depth=RUN_DEPTH),
+        env=os.environ | launch.preload_variables(quiet=True, inline=None, max_depth=RUN_DEPTH),
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
     )

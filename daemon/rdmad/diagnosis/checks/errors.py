@@ -10,7 +10,7 @@ from rdmad.diagnosis.counted_failures import FATAL
 from rdmad.diagnosis.counter_history import Counted
 from rdmad.diagnosis.findings import Finding
 from rdmad.diagnosis.snapshot import Snapshot
-from rdmad.protocol.findings import Scope
+from rdmad.protocol.severity import Scope
 
 
 class Kind(NamedTuple):

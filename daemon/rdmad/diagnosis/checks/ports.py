@@ -10,7 +10,7 @@ from rdmad.diagnosis.port_history import MAX_PORTS_OF_ADAPTER, is_the_nodes_own
 from rdmad.diagnosis.rails import like_ports
 from rdmad.diagnosis.snapshot import Snapshot
 from rdmad.protocol.devices import Device, Port
-from rdmad.protocol.findings import Severity
+from rdmad.protocol.severity import Severity
 
 LINK_UP = 5
 SLOW_FIX = "Reseat or replace the cable, and check the switch port's speed."

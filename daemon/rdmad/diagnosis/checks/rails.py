@@ -7,7 +7,7 @@ from rdmad.diagnosis.checks.ports import SLOW_FIX, advice_for
 from rdmad.diagnosis.findings import Finding
 from rdmad.diagnosis.rails import Place, is_a_whole_set, is_incomplete, like_ports
 from rdmad.diagnosis.snapshot import Snapshot
-from rdmad.protocol.findings import Severity
+from rdmad.protocol.severity import Severity
 
 MIN_LIKE_PORTS_FOR_RATE = 3
 

@@ -10,7 +10,7 @@ from rdmad.diagnosis.port_history import is_the_nodes_own
 from rdmad.diagnosis.rails import card_of, is_incomplete
 from rdmad.diagnosis.snapshot import DeviceFile, Snapshot, Verbs
 from rdmad.protocol.devices import Device
-from rdmad.protocol.findings import Scope, Severity
+from rdmad.protocol.severity import Scope, Severity
 
 
 def closed_to(whom: str, file: DeviceFile, severity: Severity, scope: Scope) -> Finding:

@@ -1,0 +1,15 @@
+"""Where `rdmactl` starts. A `run` with no options has nothing to parse, and so does not wait for click to load."""
+
+import sys
+
+
+def main() -> None:
+    match sys.argv[1:]:
+        case ["run", "--", program, *arguments] | ["run", program, *arguments] if not program.startswith("-"):
+            from rdmad.cli.launch import launch, preload_variables
+
+            launch((program, *arguments), preload_variables())
+        case _:
+            from rdmad.cli.main import main as parse_and_run
+
+            parse_and_run()
