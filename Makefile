@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PRODUCT := .venv/product
 INSTALLED := .venv/installed
 LIBRARY := daemon/rdmad/librdmad-run.so
 TRACER := daemon/rdmad/trace.bpf.o
 PRELOAD := $(wildcard native/preload/*/*.[ch])
-C_FILES := $(PRELOAD) $(wildcard tests/*/*.[ch] benchmarks/*/*.c examples/*.c)
+C_FILES := $(PRELOAD) $(wildcard tests/*/*.[ch] benchmarks/*/*.c examples/*.c deploy/slurm/*.c)
 
 .PHONY: run install dist deb rpm image lock check test test-host test-kernel test-slow test-old-kernel test-tracing test-rdma-core test-stacks test-deploy test-adapter soak churn flood bench lint native guest-programs host-programs instant-adapter
 
-run: $(INSTALLED)
+run: $(PRODUCT)
 	@printf '%s\n' '' 'Starting rdmad with simulated devices. In another terminal, try:' '' \
 	  '  $(BIN)/rdmactl devices' \
 	  '  $(BIN)/rdmactl serve 127.0.0.1:7000 &' \
@@ -25,9 +26,8 @@ install:
 dist: $(INSTALLED)
 	$(BIN)/python -m build
 
-deb rpm: PYTHON = /usr/bin/python3
 deb rpm:
-	@PYTHON='$(PYTHON)' deploy/packages/build $@
+	@deploy/packages/build $@
 
 image: deb
 	deploy/container/build "$$(ls -t dist/rdmad_*.deb | head -n 1)"
@@ -37,6 +37,7 @@ lock: $(INSTALLED)
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate \
 	  $(if $(UPGRADE),--upgrade) --output-file deploy/requirements.lock pyproject.toml
+	$(if $(UPGRADE),deploy/packages/lock)
 
 test: $(INSTALLED)
 	@$(MAKE) --no-print-directory --keep-going test-host test-kernel
@@ -115,11 +116,16 @@ $(TRACER): $(wildcard native/trace/*.[ch]) native/trace/compiler.py
 $(LIBRARY): $(PRELOAD) native/preload/exports.map native/preload/compiler.py
 	$(PYTHON) native/preload/compiler.py $@ -g -Werror
 
+$(PRODUCT): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
 $(INSTALLED): pyproject.toml
-	@echo 'Installing into .venv, which may take a few minutes.'
+	@echo 'Installing the tools for development into .venv, which may take a few minutes.'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	@touch $@
+	@touch $(PRODUCT) $@
 
 # The C programs of the tests and benchmarks. The guest would be slow to compile them.
 TEST_CC = $(CC) -Inative/preload -std=c11 -D_GNU_SOURCE -O2 -g -Wall -Wextra -Wno-missing-field-initializers -Werror -pthread -o $@ $(filter %.c,$^)

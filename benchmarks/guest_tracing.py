@@ -1,11 +1,12 @@
 """What tracing adds to making a QP and to registering memory, in a C program. The baseline has the probes disarmed."""
 
 import contextlib
+import mmap
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from benchmarks.harness import Line
@@ -14,6 +15,7 @@ from tests.support.daemon import BIN, eventually
 
 # The guest's speed wanders from one second to the next, so the rounds are short and many.
 CALLS, ROUNDS = 40, 201
+SETTLE_SECONDS = 35
 
 
 def _microseconds(program: subprocess.Popen, switch: Path, armed: bool, column: int) -> float:
@@ -31,7 +33,25 @@ def _seconds_to_start() -> float:
         return time.perf_counter() - started
 
 
+def _resident_mb() -> float:
+    """Of both services, as they are started, once the canary and the first checks have run."""
+    folder = Path(tempfile.mkdtemp())
+    socket = ["--socket", folder / "rdmad.sock"]
+    with contextlib.ExitStack() as stack:
+        pids = []
+        for command in (["rdmad", *socket], ["rdmad-root", *socket, "--state-dir", folder]):
+            started = stack.enter_context(subprocess.Popen([BIN / command[0], *command[1:]], stderr=subprocess.DEVNULL))
+            stack.callback(started.terminate)
+            pids.append(started.pid)
+        status = [BIN / "rdmactl", *socket, "status", "--json"]
+        eventually(lambda: b'"tracing": "on"' in subprocess.run(status, capture_output=True).stdout, 300)
+        time.sleep(SETTLE_SECONDS)
+        pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
+        return pages * mmap.PAGESIZE / 1e6
+
+
 def lines() -> Iterator[Line]:
+    yield Line("Guest: both services, resident", "MB", cache(_resident_mb), None, 110, 80, rounds=1)
     yield Line("Guest: loading the tracer", "s", _seconds_to_start, None, 5, 2)
     folder = Path(tempfile.mkdtemp())
     subprocess.run(["mount", "-t", "debugfs", "none", tempfile.mkdtemp(dir=folder)], check=True)

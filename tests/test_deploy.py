@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -30,11 +31,11 @@ def test_the_manifests_name_this_release():
     assert tags == [PROJECT["version"]] * 3
 
 
-def test_the_manifests_config_only_monitors_and_serves_the_port_that_is_probed(tmp_path):
+def test_the_manifests_config_is_the_packages_and_serves_the_port_that_is_probed(tmp_path):
     (tmp_path / "rdmad.toml").write_text(in_manifest("ConfigMap")["data"]["rdmad.toml"])
     config, pod = load_config(tmp_path / "rdmad.toml"), daemon_pod()
     (port,) = pod["spec"]["containers"][0]["ports"]
-    assert config.monitor_only
+    assert config.model_copy(update={"http": (shipped := load_config(ROOT / "config/rdmad.toml")).http}) == shipped
     assert config.http.metrics_listen == f"0.0.0.0:{port['containerPort']}"
     assert pod["metadata"]["annotations"]["prometheus.io/port"] == str(port["containerPort"])
 
@@ -56,6 +57,25 @@ def test_the_problem_detectors_check_follows_the_nodes_health(start_daemon):
     eventually(lambda: check() == (1, "port_lost sim0/1, port_lost sim1/1\n"))
     daemon.kill()
     assert check() == (2, "cannot tell: rdmad is away, slow or starting\n")
+
+
+def test_the_epilog_ends_in_time_whatever_hangs(tmp_path):
+    (tmp_path / "rdmactl").write_text("#!/bin/sh\nexec sleep 1000\n")
+    (tmp_path / "rdmactl").chmod(0o755)
+    settings = {"SLURM_JOB_ID": "1", "PATH": str(tmp_path), "RDMAD_EPILOG_SECONDS": "0.2"}
+    done = subprocess.run([ROOT / "deploy/slurm/epilog"], env=settings, capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [(["run", "--", "true"], "click|typing"), (["run", "--quiet", "true"], "pydantic"), (["health"], "pydantic")],
+)
+def test_the_commands_of_every_rank_and_node_load_little(start_daemon, arguments, unwanted):
+    start_daemon()
+    command = [sys.executable, "-X", "importtime", BIN / "rdmactl", *arguments]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "rdmad.cli.start" in loaded and not re.findall(rf"\| +({unwanted}|asyncio|rich)$", loaded, re.MULTILINE)
 
 
 @pytest.mark.parametrize("name", ["epilog", "task-prolog"])

@@ -15,8 +15,8 @@ metadata:
 data:
   # After a change: kubectl -n rdmad rollout restart daemonset rdmad
   rdmad.toml: |
-    # Only look. Take this line out to give grants, and for quotas and `rdmactl run`.
-    monitor_only = true
+    # To only look, with no grant, quota or elastic QP:
+    # monitor_only = true
 
     [http]
     # The probes and Prometheus come here. It serves only health and metrics; the API stays on the node's loopback.
@@ -99,7 +99,7 @@ spec:
             privileged: true
             readOnlyRootFilesystem: true
           resources:
-            requests: {cpu: 10m, memory: 256Mi}
+            requests: {cpu: 10m, memory: 64Mi}
           volumeMounts:
             - {name: config, mountPath: /etc/rdmad, readOnly: true}
             - {name: socket, mountPath: /run/rdmad, readOnly: true}

@@ -4,20 +4,20 @@
 %global __os_install_post %{nil}
 %global debug_package %{nil}
 %global _build_id_links none
-# Its Python packages are private, so they neither offer nor need anything of the distribution's.
-%global __requires_exclude ^(python|/usr/lib/rdmad)
-%global __pythondist_requires %{nil}
+# Older releases cannot read what newer ones compress with by default.
+%global _binary_payload w6.gzdio
 
 Name: rdmad
 Version: %{rdmad_version}
 Release: %{rdmad_revision}
 Summary: Resource manager for RDMA on a Linux host
 License: LicenseRef-Not-Stated
-AutoProv: no
-Requires: %{rdmad_python}, libibverbs
+# Its Python and its libraries are private, so they neither offer nor need anything of the distribution's.
+AutoReqProv: no
+Requires: glibc >= %{rdmad_glibc}, libibverbs
 Requires(post): systemd
 Requires(pre): sed
-Recommends: libbpf, libibumad, rdma-core
+Recommends: libibumad, rdma-core
 
 %description
 rdmad shows who holds a host's RDMA resources, tells why a program was refused

@@ -11,7 +11,8 @@ SOURCE = Path(__file__).with_name("trace.bpf.c")
 # The object fits x86-64 and arm64 alike. Debian keeps <asm/types.h> where clang does not look for this target.
 LANGUAGE = ["-target", "bpfel", "-std=gnu11", "-idirafter", f"/usr/include/{sysconfig.get_config_var('MULTIARCH')}"]
 # CO-RE needs the debugging information. A later CPU version has instructions that Linux 5.10 does not take.
-CODE = ["-O2", "-g", "-mcpu=v2", "-fno-stack-protector", "-Wall", "-Wextra", f"-ffile-prefix-map={SOURCE.parent}=."]
+CODE = ["-O2", "-g", "-mcpu=v2", "-fno-stack-protector", "-Wall", "-Wextra"]
+NO_BUILD_PATHS = [f"-ffile-prefix-map={SOURCE.parent}=.", "-fdebug-compilation-dir=."]
 
 
 class CannotCompile(Exception):
@@ -27,7 +28,10 @@ def compile_to(output: Path, *flags: str) -> None:
     if headers.returncode:
         raise CannotCompile("libbpf's headers were missing (bpf/bpf_helpers.h)")
     done = subprocess.run(
-        [*clang, *CODE, *flags, "-c", "-o", output, SOURCE], capture_output=True, text=True, errors="replace"
+        [*clang, *CODE, *NO_BUILD_PATHS, *flags, "-c", "-o", output, SOURCE],
+        capture_output=True,
+        text=True,
+        errors="replace",
     )
     if done.returncode:
         raise CannotCompile(f"it did not compile:\n{done.stderr}")

@@ -15,6 +15,11 @@ def package(kind, revision=1):
     return path
 
 
+def debian(suite):
+    """The root of that system, with the deb installed."""
+    return BUILT / "debian" / suite
+
+
 def in_manifest(kind, name="rdmad"):
     objects = yaml.safe_load_all(MANIFEST.read_text())
     (found,) = (each for each in objects if (each["kind"], each["metadata"]["name"]) == (kind, name))

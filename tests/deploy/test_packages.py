@@ -1,4 +1,4 @@
-"""The files and scripts of the deb and the rpm, without installing them."""
+"""The files and scripts of the deb and the rpm, and the deb on each Debian."""
 
 import re
 import subprocess
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.built import ROOT, package
+from tests.deploy.built import ROOT, debian, package
 
 SHELLCHECK = ["shellcheck", "--external-sources"]
 
@@ -34,6 +34,7 @@ def test_the_deb_holds_all_that_a_node_needs(tree):
         *(f"lib/systemd/system/{each.name}" for each in (ROOT / "systemd").glob("rdmad*.s[eo]*")),
         *(f"share/rdmad/slurm/{each.name}" for each in (ROOT / "deploy/slurm").iterdir()),
         "lib/rdmad/librdmad-run.so",
+        "lib/rdmad/lib/libbpf.so.1",
         "lib/sysusers.d/rdmad.conf",
         "share/bash-completion/completions/rdmactl",
         "share/zsh/site-functions/_rdmactl",
@@ -73,10 +74,9 @@ def test_the_rpm_has_the_debs_files_and_keeps_an_edited_config(tree):
     assert {Path(name) for mode, _, _, name in rows if mode[0] != "d" and name.startswith("/usr")} == in_deb
 
 
-def test_the_rpm_needs_and_offers_no_python_package():
-    needs = ask_rpm("--requires").splitlines()
-    assert [each for each in needs if "python" in each] == [str(Path("/usr/bin/python3").resolve())]
-    assert "libibverbs" in needs
+def test_the_rpm_needs_little_and_offers_only_itself():
+    needs = {each for each in ask_rpm("--requires").splitlines() if not each.startswith(("rpmlib(", "config("))}
+    assert needs == {"/bin/sh", "glibc >= 2.28", "libibverbs", "sed", "systemd"}
     assert {each.partition("(")[0].split()[0] for each in ask_rpm("--provides").splitlines()} <= {"config", "rdmad"}
 
 
@@ -88,5 +88,39 @@ def test_the_rpms_scripts_are_sound(tag):
 
 
 def test_the_other_scripts_are_sound(tree):
-    ours = [*ROOT.glob("deploy/slurm/*"), *ROOT.glob("deploy/*/build"), ROOT / "deploy/container/start"]
+    ours = [
+        *ROOT.glob("deploy/slurm/*[!c]"),
+        *ROOT.glob("deploy/*/build"),
+        ROOT / "deploy/packages/lock",
+        ROOT / "deploy/container/start",
+    ]
     run(*SHELLCHECK, *ours, *(tree / "DEBIAN" / name for name in ("preinst", "postinst", "prerm", "postrm")))
+
+
+def test_its_programs_need_only_an_old_c_library_and_search_no_folder_but_their_own(tree):
+    files = [each for each in tree.rglob("*") if each.is_file() and each.read_bytes().startswith(b"\x7fELF\2\1\1")]
+    said = run("readelf", "--dynamic", "--version-info", *files)
+    assert max(map(int, re.findall(r"Name: GLIBC_2\.(\d+)", said))) <= 28
+    assert not re.findall(r"Library r\w*path: \[(?:.*:)?[^$].*", said)
+    outside = set(re.findall(r"Shared library: \[([\w+-]+)", said)) - {each.name.partition(".")[0] for each in files}
+    assert outside <= {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libutil", "ld-linux-x86-64"}
+
+
+MAIN_JOB = """
+rdmad --simulate 2>/dev/null &
+until rdmactl devices >/dev/null 2>&1; do sleep 0.2; done
+rdmactl serve 127.0.0.1:7000 >/dev/null &
+until rdmactl ping 127.0.0.1:7000 2>/dev/null; do sleep 0.2; done
+rdmactl run -- grep -c librdmad-run /proc/self/maps
+rdmactl health
+"""
+
+
+@pytest.mark.parametrize("suite", ["bullseye", "bookworm", "trixie"])
+def test_the_same_deb_runs_the_main_job(suite):
+    root = debian(suite)
+    assert not list(root.glob("usr/bin/python*"))
+    apart = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", f"--mount-proc={root}/proc"]
+    enter = ["sh", "-c", 'ip link set lo up && exec chroot "$0" sh -ec "$1"', root, MAIN_JOB]
+    said = run(*apart, *enter, env={"PATH": "/usr/sbin:/usr/bin:/bin"}, timeout=120)
+    assert "Over RDMA" in said and said.splitlines()[-1].startswith("ok")

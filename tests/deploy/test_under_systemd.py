@@ -18,7 +18,7 @@ from tests.systemd.traffic import grants, numbered_stream
 
 pytestmark = pytest.mark.timeout(900)
 
-TRACER_START_SECONDS = 360
+TRACER_START_SECONDS = 120
 CHANGES = Path("/run/usr/upper")
 INSTALL = {"deb": "dpkg --install", "rpm": "rpm --upgrade --nodeps"}
 PURGE = {"deb": "dpkg --purge rdmad", "rpm": "rpm --erase --nodeps rdmad"}
@@ -100,7 +100,7 @@ def test_the_three_steps_of_rolling_out(service):
     shell("cp build/guest/unmodified /run; chmod 666 /dev/infiniband/uverbs0; systemctl mask rdmad-root")
     install("deb")
     assert service.unit_property("ActiveState", "rdmad-root.service") == "inactive"
-    assert "is elastic" not in shell(deep, check=False).stdout
+    assert "monitor_only" in shell("rdmactl devices").stdout
 
     shell("systemctl unmask rdmad-root && systemctl start rdmad-root")
     eventually(lambda: service.get("/v1/status")["tracing"] == "on" or time.sleep(2), TRACER_START_SECONDS)
@@ -112,6 +112,27 @@ def test_the_three_steps_of_rolling_out(service):
     shell("systemctl daemon-reload; systemctl restart rdmad.socket rdmad")
     assert "is elastic" in run(*deep.split(), **as_nobody()).stderr
     shell(f"{PURGE['deb']}; rm -r {drop_in.parent}")
+    assert not left_behind()
+
+
+def test_the_last_releases_deb_is_upgraded_with_its_config_history_and_connections(service):
+    install("deb", 0)
+    service.config_path.write_text(EDITED)
+    shell("systemctl mask --now rdmad-root; systemctl reload rdmad")
+    shell("rdmactl run -- build/guest/unmodified deep 2000000 1")
+    refusals = eventually(lambda: [(each["pid"], each["cause"]) for each in service.get("/v1/refusals")["items"]])
+    assert service.get("/v1/status")["version"] == "0.2.0"
+    with numbered_stream() as stream:
+        next(stream)
+        before = grants(service)
+        install("deb")
+        status = service.get("/v1/status")
+        assert status["version"] != "0.2.0" and status["queue_memory"]["limit_bytes"] == 123 << 20
+        print(f"{next(stream)[0]} messages came back")
+        assert grants(service) == before
+    assert [(each["pid"], each["cause"]) for each in service.get("/v1/refusals")["items"]] == refusals
+    assert not Path("/usr/lib/rdmad/pyvenv.cfg").exists()
+    shell(f"{PURGE['deb']}; systemctl unmask rdmad-root.service")
     assert not left_behind()
 
 

@@ -330,7 +330,7 @@ def test_only_root_may_report(service):
 
 
 CHECKS_MADE = Path("/run/checks-made")
-SLURM_SCRIPTS = f"PATH={PREFIX}/bin {PREFIX}/share/rdmad/slurm"
+SLURM_SCRIPTS = f"RDMAD_EPILOG_SECONDS=120 PATH={PREFIX}/bin {PREFIX}/share/rdmad/slurm"
 
 
 def hook_in(name, lines):
