@@ -20,7 +20,8 @@ SCRIPTS = "/usr/share/rdmad/slurm"
 SLURM_CONF = f"""
 ClusterName=test
 SlurmctldHost=n1
-AuthType=auth/munge
+AuthType=auth/none
+CredType=cred/none
 ProctrackType=proctrack/cgroup
 StateSaveLocation=/run/slurm-state
 SlurmdSpoolDir=/run/slurm-spool
@@ -115,9 +116,6 @@ def slurm(system):
     (system.root / "opt/epilog").chmod(0o755)
     run("systemd-sysusers", "--inline", "u messagebus -")
     run("systemctl", "start", "dbus.service")
-    Path("/run/munge").mkdir()
-    system.start("munged", "--force", "--foreground")
-    eventually(lambda: list(Path("/run/munge").glob("*socket*")))
     system.start("slurmctld", "-D")
     system.start("slurmd", "-D")
     eventually(lambda: state(system) == "idle none", 200)
@@ -126,7 +124,8 @@ def slurm(system):
 
 
 def state(slurm):
-    return slurm.run("sinfo", "--noheader", "--format=%t %E", check=False).stdout.strip() or time.sleep(1)
+    time.sleep(2)  # Asking with no pause would leave the emulated guest no time for the check.
+    return slurm.run("sinfo", "--noheader", "--format=%t %E", check=False).stdout.strip()
 
 
 def preloaded(slurm, *variables):
@@ -149,10 +148,10 @@ class TestSlurm:
     def test_the_health_check_drains_and_resumes(self, slurm):
         run("rdma", "link", "delete", "rxe0")
         try:
-            eventually(lambda: state(slurm).startswith("drain rdmad: port_lost rxe0") or time.sleep(2), 200)
+            eventually(lambda: state(slurm).startswith("drain rdmad: port_lost rxe0"), 200)
         finally:
             run("rdma", "link", "add", "rxe0", "type", "rxe", "netdev", "net0")
-        eventually(lambda: state(slurm) == "idle none" or time.sleep(2), 300)
+        eventually(lambda: state(slurm) == "idle none", 300)
 
     def test_the_task_prolog_serves_a_plain_task_and_cannot_one_in_a_container(self, slurm):
         assert preloaded(slurm)[1].endswith("/rdmad/librdmad-run.so")

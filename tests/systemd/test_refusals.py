@@ -333,6 +333,11 @@ CHECKS_MADE = Path("/run/checks-made")
 SLURM_SCRIPTS = f"RDMAD_EPILOG_SECONDS=120 PATH={PREFIX}/bin {PREFIX}/share/rdmad/slurm"
 
 
+def state():
+    time.sleep(1)  # Asking with no pause would leave the emulated guest no time for the check.
+    return run("sinfo", "--noheader", "--format=%t %E").stdout.strip()
+
+
 def hook_in(name, lines):
     Path("/run", name).write_text(f"#!/bin/sh\n{lines}\n")
     Path("/run", name).chmod(0o755)
@@ -351,7 +356,7 @@ def slurm():
     (folder / "slurm.conf").write_text(
         "ClusterName=test\nSlurmctldHost=n1\nAuthType=auth/none\nCredType=cred/none\nProctrackType=proctrack/cgroup\n"
         "StateSaveLocation=/run/slurm-state\nSlurmdSpoolDir=/run/slurm-spool\nMpiDefault=none\nMessageTimeout=60\n"
-        "HealthCheckProgram=/run/health-check\nHealthCheckInterval=10\nEpilog=/run/epilog\nTaskProlog=/run/task-prolog\n"
+        "HealthCheckProgram=/run/health-check\nHealthCheckInterval=15\nEpilog=/run/epilog\nTaskProlog=/run/task-prolog\n"
         "ReturnToService=2\nNodeName=n1\nPartitionName=all Nodes=n1 Default=YES\n"
     )
     drop_in = Path("/etc/systemd/system/slurmd.service.d/test.conf")
@@ -362,6 +367,7 @@ def slurm():
     run("systemctl", "start", "slurmd.service")
     eventually(lambda: "idle" in run("sinfo", check=False).stdout)
     yield
+    print(run("journalctl", "--unit=slurmd", "--lines=150", "--output=short-monotonic").stdout)
     run("systemctl", "stop", "slurmd.service", "controller.service")
 
 
@@ -405,9 +411,6 @@ def test_slurms_hooks_save_a_job_unless_it_declines_and_then_tell_its_owner(serv
 
 @pytest.mark.slow
 def test_slurm_drains_the_node_for_a_lost_device_and_not_for_a_jobs_low_memlock(service, slurm):
-    def state():
-        return run("sinfo", "--noheader", "--format=%t %E").stdout.strip()
-
     def checks_made():
         return len(CHECKS_MADE.read_text().split())
 
@@ -415,7 +418,7 @@ def test_slurm_drains_the_node_for_a_lost_device_and_not_for_a_jobs_low_memlock(
     assert "Couldn't register MR" in run(*job, check=False).stderr
     eventually(lambda: "verbs_refused" in [each["id"] for each in service.get("/v1/findings")["items"]])
     left_out = service.get("/v1/findings")["left_out"]
-    hook_in("health-check", f"{SLURM_SCRIPTS}/health-check\necho $? >>{CHECKS_MADE}")
+    hook_in("health-check", f"{SLURM_SCRIPTS}/health-check 2>&1 | systemd-cat\necho done >>{CHECKS_MADE}")
     CHECKS_MADE.write_text("")
     try:
         eventually(checks_made)
@@ -426,15 +429,12 @@ def test_slurm_drains_the_node_for_a_lost_device_and_not_for_a_jobs_low_memlock(
         assert state() == "drain rdmad: port_lost rxe0: The device has worked in this boot, and is gone."
     finally:
         run("rdma", "link", "add", "rxe0", "type", "rxe", "netdev", "net0", check=False)
-    eventually(lambda: state() == "idle none")
+    eventually(lambda: state() == "idle none", 200)
     hook_in("health-check", "")
 
 
 @pytest.mark.slow
 def test_slurm_keeps_the_node_drained_through_a_reboot_until_its_port_is_back(service, slurm, tmp_path):
-    def state():
-        return run("sinfo", "--noheader", "--format=%t %E").stdout.strip()
-
     boot_id, another = "/proc/sys/kernel/random/boot_id", Path("/run/boot_id")
     another.write_text("00000000-0000-4000-8000-000000000001\n")
     rail = "ip link add d1 type dummy; ip address add 203.0.113.1/24 dev d1; ip link set d1 up"
@@ -444,7 +444,7 @@ def test_slurm_keeps_the_node_drained_through_a_reboot_until_its_port_is_back(se
         stack.callback(run, "sh", "-c", "rdma link delete rxe1; ip link delete d1; sleep 2")
         eventually(lambda: [each["usable"] for each in service.get("/v1/devices")["items"]] == [True, True])
         stack.callback(hook_in, "health-check", "")
-        hook_in("health-check", f"{SLURM_SCRIPTS}/health-check\necho $? >>{CHECKS_MADE}")
+        hook_in("health-check", f"{SLURM_SCRIPTS}/health-check 2>&1 | systemd-cat\necho done >>{CHECKS_MADE}")
         run("ip", "link", "set", "d1", "down")
         eventually(lambda: state().startswith("drain rdmad: port_lost rxe1/1"))
         run("systemctl", "stop", "rdmad.service", "rdmad.socket", check=False)
@@ -457,7 +457,7 @@ def test_slurm_keeps_the_node_drained_through_a_reboot_until_its_port_is_back(se
         run("umount", boot_id)
         eventually(lambda: "has worked before this boot" in state())
         run("ip", "link", "set", "d1", "up")
-        eventually(lambda: state() == "idle none")
+        eventually(lambda: state() == "idle none", 200)
 
 
 @pytest.mark.slow

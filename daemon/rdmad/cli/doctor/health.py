@@ -53,7 +53,9 @@ def _judge(config_path: Path | None, sysfs: Path | None, clear: str | None, was:
 @click.option(
     "--clear", metavar="SUBJECT", help="First forget the losses, flaps and errors of a DEVICE, a DEVICE/PORT, or all."
 )
-@click.option("--was", metavar="LINE", help="Exit 0 only on evidence that what this earlier line said is over.")
+@click.option(
+    "--was", metavar="LINE", help="Exit 0 only on evidence that what this earlier line said is over. It may take 40 s."
+)
 @json_option
 def health(config_path: Path | None, sysfs: Path | None, clear: str | None, was: str | None, as_json: bool) -> None:
     """Say in one line, within 3 s, whether this node is fit for jobs. No job's own trouble counts.

@@ -18,9 +18,11 @@ from rdmad.config.file import ConfigError, load_config
 from rdmad.diagnosis.findings import adjusted
 from rdmad.diagnosis.runner import require_known
 from rdmad.protocol.errors import Error
-from rdmad.runtime.daemon_socket import NoAnswer, NoDaemon
+from rdmad.runtime.daemon_socket import ANSWER_SECONDS, NoAnswer, NoDaemon
 
 DEADLINE_SECONDS = 2.0  # It leaves time for Python to start, within 3 s in all.
+# With --was the node is drained, so no job waits for the answer. A busy node must not stay drained for being slow.
+RECOVERY_SECONDS = 40
 
 Judge = Callable[[], Awaitable[Verdict]]
 
@@ -32,17 +34,19 @@ def _why_kept_out(absence: Absence | None) -> NoDaemon | None:
     return None
 
 
-async def _judge(config_path: Path | None, sysfs: Path | None, absence: Absence | None) -> tuple[Verdict, bool]:
+async def _judge(
+    config_path: Path | None, sysfs: Path | None, absence: Absence | None, daemon_seconds: float
+) -> tuple[Verdict, bool]:
     """With whether it is the daemon's."""
     if not (config_path or sysfs or absence):
         try:
-            page = await asyncio.wait_for(call("ListFindings", scope="node"), DAEMON_SECONDS)
+            page = await asyncio.wait_for(call("ListFindings", scope="node"), daemon_seconds)
             return verdict_of(findings_in(page)), True
         except (NoDaemon, TimeoutError) as error:
             absence = error
     config = load_config(config_path)
     require_known(config.doctor.severity)
-    examination = await quickly(config, sysfs, absence, DAEMON_SECONDS)
+    examination = await quickly(config, sysfs, absence, daemon_seconds)
     verdict = verdict_of(adjusted(examination.outcome.findings, config.doctor))
     if verdict.status == FIT and (why := _why_kept_out(examination.absence)):
         return Verdict(UNKNOWN, f"cannot tell: {why}"), False
@@ -54,7 +58,7 @@ async def _judge_as_asked(
 ) -> Verdict:
     if clear is not None:
         await call("ClearFindings", subject=None if clear == "all" else clear)
-    verdict, is_the_daemons = await _judge(config_path, sysfs, absence)
+    verdict, is_the_daemons = await _judge(config_path, sysfs, absence, ANSWER_SECONDS if was else DAEMON_SECONDS)
     if was is not None and verdict.status == FIT:
         why = await why_in_doubt(was, verdict.findings, load_config(config_path), sysfs, is_the_daemons)
         if why:
@@ -95,4 +99,4 @@ def _look_in_time(judge: Judge, seconds: float) -> Verdict:
 def look(config_path: Path | None, sysfs: Path | None, clear: str | None, was: str | None, hangs: bool) -> Verdict:
     """`hangs` says that the daemon has had its time already."""
     judge = partial(_judge_as_asked, config_path, sysfs, clear, was, TimeoutError() if hangs else None)
-    return _look_in_time(judge, DEADLINE_SECONDS - hangs * DAEMON_SECONDS)
+    return _look_in_time(judge, RECOVERY_SECONDS if was else DEADLINE_SECONDS - hangs * DAEMON_SECONDS)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rdmad.cli.common import list_all
 from rdmad.cli.doctor import evidence
-from rdmad.cli.doctor.examination import MAX_THREADS, QUICK_DEVICES_SECONDS
+from rdmad.cli.doctor.examination import MAX_THREADS, READ_SECONDS
 from rdmad.config.settings import Config
 from rdmad.diagnosis.findings import Finding
 from rdmad.protocol.devices import Device
@@ -20,7 +20,7 @@ async def why_in_doubt(
     ids = {each.id for each in findings}
     for each in ids & {"daemon_unresponsive", "port_awaited"}:
         return f"there is the warning {each}"
-    node = await evidence.from_sysfs(config, captured, ThreadPoolExecutor(MAX_THREADS), QUICK_DEVICES_SECONDS)
+    node = await evidence.from_sysfs(config, captured, ThreadPoolExecutor(MAX_THREADS), READ_SECONDS)
     if is_the_daemons:
         node.devices = [Device.model_validate(each) for each in (await list_all("ListDevices"))["items"]]
     if not (said := re.match(r"(\w+) (\S+?)( \(and \d+ more\))?: ", line)):
