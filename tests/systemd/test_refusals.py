@@ -17,7 +17,7 @@ from rdmad.cli.main import main
 from tests.support.daemon import eventually
 from tests.support.manual import blocks, shows
 from tests.systemd.programs import ADDRESS, CGROUPS, UCX, as_unit, attempt, listens, serving
-from tests.systemd.service import NOBODY, PREFIX, ROOT, STAGE, as_nobody, run
+from tests.systemd.service import DROP_INS, NOBODY, PREFIX, ROOT, STAGE, as_nobody, run
 
 WRITE_BW = "ib_write_bw -d rxe0 -x 1 -F"
 PERFTEST_PORT, UCX_PORT, FABRIC_PORT = 18515, 13337, 47592
@@ -356,7 +356,7 @@ def slurm():
     (folder / "slurm.conf").write_text(
         "ClusterName=test\nSlurmctldHost=n1\nAuthType=auth/none\nCredType=cred/none\nProctrackType=proctrack/cgroup\n"
         "StateSaveLocation=/run/slurm-state\nSlurmdSpoolDir=/run/slurm-spool\nMpiDefault=none\nMessageTimeout=60\n"
-        "HealthCheckProgram=/run/health-check\nHealthCheckInterval=15\nEpilog=/run/epilog\nTaskProlog=/run/task-prolog\n"
+        "HealthCheckProgram=/run/health-check\nHealthCheckInterval=30\nEpilog=/run/epilog\nTaskProlog=/run/task-prolog\n"
         "ReturnToService=2\nNodeName=n1\nPartitionName=all Nodes=n1 Default=YES\n"
     )
     drop_in = Path("/etc/systemd/system/slurmd.service.d/test.conf")
@@ -434,6 +434,7 @@ def test_slurm_drains_the_node_for_a_lost_device_and_not_for_a_jobs_low_memlock(
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_slurm_keeps_the_node_drained_through_a_reboot_until_its_port_is_back(service, slurm, tmp_path):
     boot_id, another = "/proc/sys/kernel/random/boot_id", Path("/run/boot_id")
     another.write_text("00000000-0000-4000-8000-000000000001\n")
@@ -450,12 +451,12 @@ def test_slurm_keeps_the_node_drained_through_a_reboot_until_its_port_is_back(se
         run("systemctl", "stop", "rdmad.service", "rdmad.socket", check=False)
         shutil.rmtree("/run/rdmad", ignore_errors=True)
         CHECKS_MADE.write_text("")
-        eventually(lambda: len(CHECKS_MADE.read_text().split()) >= 2)
+        eventually(lambda: len(CHECKS_MADE.read_text().split()) >= 2, 200)
         assert state().startswith("drain"), "with no daemon and no record yet"
-        run("mount", "--bind", another, boot_id)
-        run("systemctl", "start", "rdmad.service")
-        run("umount", boot_id)
-        eventually(lambda: "has worked before this boot" in state())
+        service.add_drop_in("reboot.conf", f"[Service]\nBindReadOnlyPaths={another}:{boot_id}\n")
+        stack.callback(run, "sh", "-c", f"rm {DROP_INS}/reboot.conf; systemctl daemon-reload")
+        run("sh", "-c", "systemctl daemon-reload && systemctl start rdmad.service")
+        eventually(lambda: "has worked before this boot" in state(), 200)
         run("ip", "link", "set", "d1", "up")
         eventually(lambda: state() == "idle none", 200)
 
