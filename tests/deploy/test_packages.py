@@ -103,7 +103,7 @@ def test_its_programs_need_only_an_old_c_library_and_search_no_folder_but_their_
     assert max(map(int, re.findall(r"Name: GLIBC_2\.(\d+)", said))) <= 28
     assert not re.findall(r"Library r\w*path: \[(?:.*:)?[^$].*", said)
     outside = set(re.findall(r"Shared library: \[([\w+-]+)", said)) - {each.name.partition(".")[0] for each in files}
-    assert outside <= {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libutil", "ld-linux-x86-64"}
+    assert outside <= {"libc", "libdl", "libm", "libpthread", "librt", "libutil", "ld-linux-x86-64"}
 
 
 MAIN_JOB = """
