@@ -69,6 +69,9 @@ class System(contextlib.ExitStack):
 def system(request, pytestconfig):
     if not pytestconfig.getoption("in_guest"):
         pytest.skip("it runs only in the guest: make test-deploy")
+    # For `systemd-run --wait`, and for Slurm.
+    run("systemd-sysusers", "--inline", "u messagebus -")
+    run("systemctl", "start", "dbus.service")
     with System(request.param) as system:
         system.start("rdmad")
         system.start("rdmad-root")
@@ -114,8 +117,6 @@ def slurm(system):
     for name, text in files.items():
         (system.root / name).write_text(text)
     (system.root / "opt/epilog").chmod(0o755)
-    run("systemd-sysusers", "--inline", "u messagebus -")
-    run("systemctl", "start", "dbus.service")
     system.start("slurmctld", "-D")
     system.start("slurmd", "-D")
     eventually(lambda: state(system) == "idle none", 200)
@@ -130,7 +131,7 @@ def state(slurm):
 
 def preloaded(slurm, *variables):
     """The status of a task, and all that it says. It prints its LD_PRELOAD."""
-    done = slurm.run("env", *variables, "srun", "--chdir=/", "sh", "-c", 'echo "$LD_PRELOAD"', check=False)
+    done = slurm.run("env", *variables, "srun", "--quiet", "--chdir=/", "sh", "-c", 'echo "$LD_PRELOAD"', check=False)
     return done.returncode, (done.stdout + done.stderr).strip()
 
 
@@ -154,6 +155,7 @@ class TestSlurm:
         eventually(lambda: state(slurm) == "idle none", 300)
 
     def test_the_task_prolog_serves_a_plain_task_and_cannot_one_in_a_container(self, slurm):
+        (slurm.root / "opt/epilog").write_text("#!/bin/sh\n")  # Each job would wait for the last one's.
         assert preloaded(slurm)[1].endswith("/rdmad/librdmad-run.so")
         assert preloaded(slurm, "RDMAD_RUN_OFF=1") == (0, "")
         assert preloaded(slurm, "IN_CONTAINER=1")[0] != 0
@@ -164,7 +166,8 @@ class TestSlurm:
             plugins.write("optional /opt/rdmad.so\n")
         slurm.run("scontrol", "reconfigure")
         ours = "/usr/lib/rdmad/librdmad-run.so"
-        eventually(lambda: preloaded(slurm, "LD_PRELOAD=libm.so.6") == (0, f"libm.so.6:{ours}"))
+        eventually(lambda: print(said := preloaded(slurm)) or said == (0, ours))
+        assert preloaded(slurm, "LD_PRELOAD=libm.so.6") == (0, f"libm.so.6:{ours}")
         assert preloaded(slurm, f"LD_PRELOAD={ours}") == (0, ours)
         assert preloaded(slurm, "RDMAD_RUN_OFF=1") == (0, "")
         assert preloaded(slurm, "IN_CONTAINER=1") == (0, "")
