@@ -89,8 +89,10 @@ class Probes:
 
     def _probe_pinning(self) -> bool:
         attached = False
-        with contextlib.suppress(OSError):
-            for name in set(re.findall(rf" [tT] ({PINNING_FUNCTIONS})\s", Path("/proc/kallsyms").read_text())):
+        # By lines, since the allocator would keep the room that the whole list takes.
+        with contextlib.suppress(OSError), Path("/proc/kallsyms").open() as symbols:
+            lines = "".join(line for line in symbols if "ib_umem_get" in line)
+            for name in set(re.findall(rf" [tT] ({PINNING_FUNCTIONS})\s", lines)):
                 with contextlib.suppress(OSError):
                     self._bpf.attach("on_pinning", name)
                     attached = True
