@@ -1,4 +1,4 @@
-"""Metric families, as prometheus-client takes them."""
+"""Metric families, as prometheus-client writes them."""
 
 import functools
 from collections.abc import Iterable
@@ -7,9 +7,10 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-MAX_FAMILIES_REMEMBERED = 128
+MAX_FAMILIES_REMEMBERED = 256
 
-Samples = Iterable[tuple[tuple[str, ...], float]]
+Labels = tuple[str, ...]
+Samples = Iterable[tuple[Labels, float]]
 
 
 class _Collected(Collector):
@@ -24,33 +25,23 @@ def text_of(families: Iterable[Metric]) -> bytes:
     return generate_latest(_Collected(families))
 
 
-def family(name: str, description: str, labels: tuple[str, ...], samples: Samples, prefix: str = "rdmad_") -> Metric:
-    """A label's value must be text that can be encoded, as that of `printable` is."""
-    made = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
-        prefix + name, description, labels=labels
-    )
-    for values, value in samples:
-        made.add_metric(values, value)
-    return made
-
-
 @functools.lru_cache(MAX_FAMILIES_REMEMBERED)
-def _lines_of(
-    name: str, description: str, labels: tuple[str, ...], series: tuple[tuple[str, ...], ...], prefix: str
-) -> tuple[bytes, list[bytes]]:
-    """The heading, and each sample's line up to its value."""
-    lines = text_of([family(name, description, labels, ((each, 0) for each in series), prefix)]).splitlines(
-        keepends=True
-    )
-    return b"".join(lines[: -len(series)]), [each.removesuffix(b"0.0\n") for each in lines[-len(series) :]]
+def _lines_of(name: str, description: str, labels: Labels, series: tuple[Labels, ...]) -> tuple[bytes, list[bytes]]:
+    """The heading, and each sample's line up to its value. Labels are slow to write, and seldom change."""
+    made = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, description, labels=labels)
+    for each in series:
+        made.add_metric(each, 0)
+    lines = text_of([made]).split(b"\n")[:-1]
+    first = len(lines) - len(series)
+    return b"\n".join([*lines[:first], b""]), [each.removesuffix(b"0.0") for each in lines[first:]]
 
 
-def steady_text(name: str, description: str, labels: tuple[str, ...], samples: Samples, prefix: str) -> bytes:
-    """For one or more whole numbers, whose labels seldom change. Those are slow to write, so that is done once."""
-    series, values = zip(*samples, strict=True)
-    heading, starts = _lines_of(name, description, labels, series, prefix)
-    return heading + b"".join([b"%b%d\n" % each for each in zip(starts, values, strict=True)])
+def family(name: str, description: str, labels: Labels, samples: Samples, prefix: str = "rdmad_") -> bytes:
+    """A label's value must be `printable`."""
+    values = dict(samples)
+    heading, starts = _lines_of(prefix + name, description, labels, tuple(values))
+    return heading + b"".join([b"%b%a\n" % each for each in zip(starts, map(float, values.values()), strict=True)])
 
 
-def single(name: str, description: str, value: float) -> Metric:
+def single(name: str, description: str, value: float) -> bytes:
     return family(name, description, (), [((), value)])

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 
-from prometheus_client import Metric, ProcessCollector
+from prometheus_client import ProcessCollector
 
 from rdmad.api import views
 from rdmad.api.caller import Caller
@@ -40,9 +40,9 @@ class Metrics:
     async def render(self, caller: Caller) -> bytes:
         ports = await self._ports.render()
         await caller.turn()
-        return text_of([*self._families(caller.rights), *self._process.collect()]) + ports
+        return b"".join([*self._families(caller.rights), text_of(self._process.collect()), ports])
 
-    def _families(self, rights: Rights) -> Iterator[Metric]:
+    def _families(self, rights: Rights) -> Iterator[bytes]:
         simulated = str(self._service.simulator is not None).lower()
         yield family("build_info", "The running release.", ("version", "simulated"), [((VERSION, simulated), 1)])
         reloads = (((result,), count) for result, count in self.reloads.items())
@@ -59,7 +59,7 @@ class Metrics:
         yield from self._quotas(rights)
         yield from self._health(rights)
 
-    def _health(self, rights: Rights) -> Iterator[Metric]:
+    def _health(self, rights: Rights) -> Iterator[bytes]:
         health = self._service.health
         findings, left_out = health.findings(rights) if health.looked_once.is_set() else ([], [])
         findings = adjusted(findings, self._service.books.config.doctor)
@@ -81,7 +81,7 @@ class Metrics:
         seconds = ((values, microseconds / 1e6) for values, microseconds in samples["microseconds"])
         yield family("pause_seconds_total", "The time for which they paused the link.", names, seconds)
 
-    def _jobs(self, rights: Rights) -> Iterator[Metric]:
+    def _jobs(self, rights: Rights) -> Iterator[bytes]:
         monitor = self._service.monitor
         live = [kept.item for kept in monitor.jobs.live.values()]
         yield family(
@@ -123,7 +123,7 @@ class Metrics:
         latest = heapq.nlargest(MAX_JOB_SERIES, by_job, key=lambda job: max(by_job[job].values()))
         return {(printable(job), cause): at for job in latest for cause, at in by_job[job].items()}
 
-    def _quotas(self, rights: Rights) -> Iterator[Metric]:
+    def _quotas(self, rights: Rights) -> Iterator[bytes]:
         """A quota or a cgroup that names a user is only numbered, for those who may not see users."""
         ratios: dict[tuple[str, ...], float] = {}
         for number, quota in enumerate((each.fullest() for each in self._service.books.quotas), 1):
@@ -146,13 +146,13 @@ class Metrics:
             "quota_used_ratio", "Of a quota's limit, or of a cgroup's rdma.max.", ("quota", "resource"), ratios.items()
         )
 
-    def _mads(self) -> Iterator[Metric]:
+    def _mads(self) -> Iterator[bytes]:
         mads = self._service.mads
         queues: dict[str, list[MadQueue]] = {device.name: [] for device in self._service.broker.devices.by_id.values()}
         for subscriber in mads.by_id.values():
             queues.setdefault(subscriber.exchange.name, []).append(subscriber.queue)
 
-        def by_device(name: str, description: str, value: Callable[[list[MadQueue]], int], ended: str = "") -> Metric:
+        def by_device(name: str, description: str, value: Callable[[list[MadQueue]], int], ended: str = "") -> bytes:
             samples = (((device,), value(each) + mads.ended[ended, device]) for device, each in queues.items())
             return family(f"mad_{name}", description, ("device",), samples)
 
@@ -182,7 +182,7 @@ class Metrics:
         )
         yield single("mad_limit_bytes", "The bound on all MAD queues together.", mads.budget.limit_bytes)
 
-    def _connections(self) -> Iterator[Metric]:
+    def _connections(self) -> Iterator[bytes]:
         books = self._service.books
         on_rdma = [((booked.device.name, "rdma"), booked.connections) for booked in books.devices.values()]
         samples = [*on_rdma, (("", "tcp"), books.tcp_connections)]
@@ -195,7 +195,7 @@ class Metrics:
         yield single("holders", "Holders in the books.", sum(each.holds_something for each in books.holders.values()))
         yield single("event_listeners_cut_off_total", "Listeners that read too slowly.", books.events.listeners_cut_off)
 
-    def _devices(self) -> Iterator[Metric]:
+    def _devices(self) -> Iterator[bytes]:
         broker = self._service.broker
         devices = list(broker.books.devices.values())
         identities = (
@@ -210,7 +210,7 @@ class Metrics:
         ):
             yield family(name, description, ("device",), zip([(p.device.name,) for p in devices], values, strict=True))
 
-    def _headroom(self) -> Iterator[Metric]:
+    def _headroom(self) -> Iterator[bytes]:
         devices = self._service.broker.devices.by_id.values()
         up = (
             ((each.name, str(port.number)), port.state == "active") for each in devices for port in each.ports.values()
@@ -228,7 +228,7 @@ class Metrics:
         failures = (((name,), count) for name, count in self._ports.failed_reads.items())
         yield family("sysfs_read_errors_total", "Counter files that failed to read.", ("device",), failures)
 
-    def _memory(self, rights: Rights) -> Iterator[Metric]:
+    def _memory(self, rights: Rights) -> Iterator[bytes]:
         books = self._service.books
         queues, pool = books.ledger.queues, views.pool(self._service.broker, self._service.reserve, rights, holders=0)
         yield single("queue_memory_used_bytes", "Memory of granted queues.", queues.used_bytes)

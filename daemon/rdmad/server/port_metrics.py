@@ -8,7 +8,7 @@ from rdmad.devices.real import RealDevice
 from rdmad.devices.sampler import Sampler
 from rdmad.host.counters import Counters, DeviceReading, read_device
 from rdmad.protocol.text import printable
-from rdmad.server.exposition import steady_text
+from rdmad.server.exposition import family
 
 BYTES_PER_SECOND_PER_GBPS = 125_000_000
 # The data counters count words of four bytes, whatever the link's width.
@@ -136,7 +136,7 @@ def exposition(prefix: str, readings: dict[str, DeviceReading]) -> bytes:
                     samples[gauge].append((where, value))
             add_counters(where, port.counters, FAMILIES)
     return b"".join(
-        steady_text(name, _HELP[name], _LABELS.get(name, ("device", "port")), found, prefix)
+        family(name, _HELP[name], _LABELS.get(name, ("device", "port")), found, prefix)
         for name, found in samples.items()
         if found
     )
