@@ -40,7 +40,8 @@ def family(name: str, description: str, labels: Labels, samples: Samples, prefix
     """A label's value must be `printable`."""
     values = dict(samples)
     heading, starts = _lines_of(prefix + name, description, labels, tuple(values))
-    return heading + b"".join([b"%b%a\n" % each for each in zip(starts, map(float, values.values()), strict=True)])
+    lines = [b"%b%a\n" % (start, +value) for start, value in zip(starts, values.values(), strict=True)]  # +True is 1.
+    return heading + b"".join(lines)
 
 
 def single(name: str, description: str, value: float) -> bytes:
