@@ -8,9 +8,10 @@ from benchmarks.guest_throughput import perftest
 from benchmarks.harness import Line
 from tests.support.unmodified import UNMODIFIED, running, under_run
 
-DEPTH, WRITES, MESSAGE_BYTES = 128, 3000, 64
+# Enough writes to outlast the daemon's work on a job that starts, which shares the emulator's one thread with them.
+DEPTH, WRITES, MESSAGE_BYTES = 128, 40_000, 64
 OBJECTS = 1000
-RATE_ROUNDS, MAKING_ROUNDS = 41, 21
+RATE_ROUNDS, MAKING_ROUNDS = 11, 21
 
 
 def _rate(depth: int, environment: dict[str, str] | None = None) -> float:
