@@ -129,8 +129,8 @@ static uint32_t move(const struct ibv_sge *from, int from_count, const struct ib
 
 	for (; from_count; from_count--, from++)
 		for (uint32_t at = 0; at < from->length; at++, moved++) {
-			// NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the tests give enough
-			// room.
+			// The tests give enough room.
+			// NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult)
 			for (; filled == to->length; to++)
 				filled = 0;
 			((volatile char *)to->addr)[filled++] = ((const char *)from->addr)[at];
