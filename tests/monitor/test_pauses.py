@@ -68,7 +68,7 @@ async def test_many_short_pauses_are_no_storm_and_are_exported(tmp_path, statist
     service = Service(Config(), simulate=True)
     service.health.readings.pauses = node.pauses
     text = await scrape(service)
-    assert 'rdmad_pause_frames_total{device="a",direction="rx",port="1",priority="3"} 900000.0' in text
+    assert 'rdmad_pause_frames_total{device="a",direction="rx",port="1",priority="3"} 900000\n' in text
     assert 'rdmad_pause_seconds_total{device="a",direction="rx",port="1",priority="3"} 1.5' in text
 
 
