@@ -61,22 +61,25 @@ class Link:
 
 @pytest.mark.parametrize("flags", [[], ["--ride-out", 60]], ids=["alone", "riding out"])
 def test_a_program_outlives_15_s_with_every_packet_lost_only_if_it_rides_them_out(hosts, flags):
-    """It comes first, as a flap leaves rdma_cm dead. With the usual 7 retries, Soft-RoCE would try for ever."""
+    """It comes before the flaps, which leave rdma_cm dead. With the usual 7 retries, Soft-RoCE would try for ever."""
     near, far = hosts
     command = f"exec env {' '.join(preloaded(*flags)) * bool(flags)} ib_write_bw -R -F --retry_count=5 -n 500"
 
     def counter(name):
         return int(near.ask("sh", f"cat /sys/class/infiniband/rxe0/ports/1/hw_counters/{name}"))
 
-    far.ask("spawn", "server", command)
-    eventually(lambda: "LISTEN" in far.ask("sh", "rdma resource show cm_id"))
-    sent, exceeded = counter("sent_pkts"), counter("retry_exceeded_err")
-    near.ask("spawn", "client", f"{command} 192.0.2.2")
-    eventually(lambda: counter("sent_pkts") > sent + 500)
-    near.ask("sh", "tc qdisc add dev net0 root netem loss 100% && sleep 15 && tc -s qdisc show dev net0 >/tmp/lost")
-    near.ask("sh", "tc qdisc del dev net0 root && ! grep 'dropped 0' /tmp/lost")
-    status, output = near.ask("finish", "client")
-    far.ask("finish", "server", True)
+    # It is there from the start, since adding it drops a packet with an error, for which Soft-RoCE fails the QP.
+    netem = "tc qdisc {} dev net0 root netem limit 100000 loss {}%".format
+    with changed([near], netem("add", 0), "tc qdisc del dev net0 root"):
+        far.ask("spawn", "server", command)
+        eventually(lambda: "LISTEN" in far.ask("sh", "rdma resource show cm_id"))
+        sent, exceeded = counter("sent_pkts"), counter("retry_exceeded_err")
+        near.ask("spawn", "client", f"{command} 192.0.2.2")
+        eventually(lambda: counter("sent_pkts") > sent + 500)
+        near.ask("sh", f"{netem('change', 100)} && sleep 15 && {netem('change', 0)}")
+        assert "dropped 0" not in near.ask("sh", "tc -s qdisc show dev net0")
+        status, output = near.ask("finish", "client")
+        far.ask("finish", "server", True)
     assert (status, counter("retry_exceeded_err") - exceeded) == ((0, 0) if flags else (1, 1)), output
 
 
