@@ -13,7 +13,7 @@ from tests.support.daemon import Daemon
 
 JOBS = 10_000
 USERS = 20
-MAX_GROWTH_BYTES = 64 << 20
+MAX_GROWTH_BYTES = 128 << 20  # Four full tables: jobs, incidents, peers, and processes with QPs.
 MAX_SCRAPE_BYTES = 256 << 10
 PINNING = {"size_bytes": 1 << 20, "needed_bytes": 1 << 20, "limit_bytes": 65_536, "hard_limit_bytes": 65_536}
 
