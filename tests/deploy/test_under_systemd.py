@@ -84,7 +84,7 @@ def test_it_installs_serves_upgrades_under_traffic_and_goes(service, kind):
     assert shell("systemctl is-active rdmad.socket rdmad rdmad-root", check=False).stdout == "inactive\n" * 3
     if kind == "rpm":  # It has no purge.
         assert Path("/etc/rdmad/rdmad.toml.rpmsave").read_text() == EDITED
-        shell("rm -r /etc/rdmad /run/rdmad /var/lib/rdmad")
+        shell("rm -r /etc/rdmad /run/rdmad /run/rdmad-root /var/lib/rdmad")
     assert not left_behind()
     assert "Traceback" not in journal()
 
