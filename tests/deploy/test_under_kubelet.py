@@ -158,7 +158,6 @@ def test_its_processes_keep_no_more_privilege_than_the_units_give(service):
 
 
 def test_the_example_pod_is_saved_and_named(service):
-    start_daemon_pod(in_manifest("ConfigMap")["data"]["rdmad.toml"])
     # The kubelet closes its folder of pods' names to all but root, so they come with the traces.
     slowly(lambda: service.get("/v1/status")["tracing"] == "on")
     shutil.copy(STAGE / "unmodified", "/run")
