@@ -119,7 +119,8 @@ def test_the_last_releases_deb_is_upgraded_with_its_config_history_and_connectio
     install("deb", 0)
     service.config_path.write_text(EDITED)
     shell("systemctl mask --now rdmad-root; systemctl reload rdmad")
-    shell("rdmactl run -- build/guest/unmodified deep 2000000 1")
+    limited = "prlimit --memlock=65536 setpriv --bounding-set=-ipc_lock --inh-caps=-ipc_lock"
+    assert "register MR" in shell(f"{limited} rdmactl run -- ibv_rc_pingpong -g 1 -s 1048576", check=False).stdout
     refusals = eventually(lambda: [(each["pid"], each["cause"]) for each in service.get("/v1/refusals")["items"]])
     assert service.get("/v1/status")["version"] == "0.2.0"
     with numbered_stream() as stream:
