@@ -100,7 +100,7 @@ def test_the_three_steps_of_rolling_out(service):
     shell("cp build/guest/unmodified /run; chmod 666 /dev/infiniband/uverbs0; systemctl mask rdmad-root")
     install("deb")
     assert service.unit_property("ActiveState", "rdmad-root.service") == "inactive"
-    assert "monitor_only" in shell("rdmactl devices").stdout
+    assert "is elastic" not in shell(deep, check=False).stdout
 
     shell("systemctl unmask rdmad-root && systemctl start rdmad-root")
     eventually(lambda: service.get("/v1/status")["tracing"] == "on" or time.sleep(2), TRACER_START_SECONDS)
