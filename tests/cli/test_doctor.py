@@ -122,3 +122,13 @@ def test_with_a_daemon_it_sees_headroom_ports_and_fallbacks(start_daemon):
     assert "qp_count" in daemon.ctl("top").stdout
     assert "no active port" in daemon.ctl("explain").stdout
     assert daemon.get("/v1/connections")["total"] == 2
+
+
+def test_a_cgroup_limit_that_was_just_changed_shows_at_once(start_daemon, tmp_path):
+    write_device(tree := tmp_path / "sys", "a")
+    write_tree(tree / "fs/cgroup", {"cgroup.subtree_control": "rdma", "cgroup.controllers": "rdma"})
+    daemon = start_daemon("", "--sysfs", tree, simulate=False)
+    for limit, is_found in ((100, False), (4, True), (100, False)):
+        files = {"rdma.max": f"a hca_handle=max hca_object={limit}", "rdma.current": "a hca_handle=1 hca_object=4"}
+        write_tree(tree / "fs/cgroup/a.slice", files)
+        assert ("cgroup_limit" in [each["id"] for each in daemon.get("/v1/findings")["items"]]) == is_found

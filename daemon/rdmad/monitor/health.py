@@ -19,7 +19,7 @@ from rdmad.diagnosis.port_history import PortHistory
 from rdmad.diagnosis.runner import Outcome
 from rdmad.diagnosis.snapshot import Snapshot
 from rdmad.monitor import holder_views
-from rdmad.monitor.host_readers import OF_JOBS, OF_THE_NODE, Roots
+from rdmad.monitor.host_readers import OF_JOBS, OF_THE_NODE, Roots, cgroup_limits
 from rdmad.monitor.host_reading import HostReading
 from rdmad.monitor.monitor import Monitor
 from rdmad.monitor.port_record import PortRecord
@@ -141,7 +141,8 @@ class Health:
             self._asked_at = self._books.clock()
             await self._host.refresh((*OF_THE_NODE, *OF_JOBS), self.snapshot(with_jobs=True), READ_SECONDS)
         elif with_jobs:
-            await self._host.refresh((), self.snapshot(), READ_SECONDS)
+            # A cgroup fills within a moment, and whoever raises its limit asks again at once.
+            await self._host.refresh([cgroup_limits], self.snapshot(), READ_SECONDS)
         node = self.snapshot(rights, with_jobs=with_jobs)
         node = replace(
             node, expected=expected or node.expected, past=node.past.model_copy(deep=True), counters=dict(node.counters)
