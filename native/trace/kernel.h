@@ -24,6 +24,14 @@ struct file {
 	struct inode *f_inode;
 };
 
+struct fdtable {
+	unsigned int max_fds;
+	struct file **fd;
+};
+struct files_struct {
+	struct fdtable *fdt;
+};
+
 struct kernfs_iattrs {
 	struct {
 		__u32 val;
@@ -104,6 +112,7 @@ struct nsproxy {
 };
 struct task_struct {
 	int exit_code;
+	struct files_struct *files;
 	struct nsproxy *nsproxy;
 	struct task_struct *group_leader;
 	char comm[16];
@@ -116,3 +125,4 @@ struct task_struct {
 #pragma clang attribute pop
 
 enum cgroup_subsys_id { freezer_cgrp_id, memory_cgrp_id, pids_cgrp_id, rdma_cgrp_id };
+enum bpf_func_id___kernel { BPF_FUNC_task_pt_regs___kernel };

@@ -35,6 +35,8 @@ char LICENSE[] SEC("license") = "GPL";
 #define MAX_NOTES_OF_USER 65536
 #define MAX_NOTES_WHEN_BEHIND 64
 
+#define GET_CONTEXT (OLD_COMMAND | IB_USER_VERBS_CMD_GET_CONTEXT)
+#define REG_MR (OLD_COMMAND | IB_USER_VERBS_CMD_REG_MR)
 #define MODIFY_QP (OLD_COMMAND | IB_USER_VERBS_CMD_MODIFY_QP)
 #define DEVX_MODIFY ((__u32)MLX5_IB_OBJECT_DEVX_OBJ << 16 | MLX5_IB_METHOD_DEVX_OBJ_MODIFY)
 // ADDR_ERROR, ROUTE_ERROR, CONNECT_ERROR, UNREACHABLE and REJECTED
@@ -464,27 +466,57 @@ static __always_inline struct call *kept_call(void)
 	return bpf_map_lookup_elem(&calls, &thread);
 }
 
+// From Linux 5.15 on, a probe can see the arguments of the system call that it is in.
+#define SEES_SYSTEM_CALL bpf_core_enum_value_exists(enum bpf_func_id___kernel, BPF_FUNC_task_pt_regs___kernel)
+
+// Only older kernels need this probe.
 SEC("kprobe")
 int on_command(void *context)
 {
-	void *command = (void *)REGISTER(context, dx, 2);
-	struct call call = {(struct file *)REGISTER(context, di, 0), command, command_of(command), {0}};
+	keep_call(&(struct call){(struct file *)REGISTER(context, di, 0), (void *)REGISTER(context, dx, 2), 0, {0}});
+	return 0;
+}
 
-	keep_call(&call);
-	if (call.number != UVERBS_METHOD_GET_CONTEXT && call.number != (OLD_COMMAND | IB_USER_VERBS_CMD_GET_CONTEXT))
-		return 0;
-	watch_process();
-	return record_call(&call, 0, NULL);
+static __always_inline struct call this_call(void)
+{
+	struct call call = {0}, *kept;
+
+	if (SEES_SYSTEM_CALL) {
+		void *registers = (void *)bpf_task_pt_regs(bpf_get_current_task_btf());
+
+		call.command = (void *)REGISTER(registers, dx, 2);
+	} else {
+		kept = kept_call();
+		if (kept)
+			call = *kept;
+	}
+	call.number = command_of(call.command);
+	return call;
+}
+
+static __always_inline struct file *file_of_system_call(void)
+{
+	void *registers = (void *)bpf_task_pt_regs(bpf_get_current_task_btf());
+	struct task_struct *task = current();
+	struct fdtable *table = BPF_CORE_READ(task, files, fdt);
+	__u32 descriptor = (__u32)REGISTER(registers, di, 0);
+	struct file *file = NULL;
+
+	if (descriptor < BPF_CORE_READ(table, max_fds))
+		bpf_probe_read_kernel(&file, sizeof(void *), BPF_CORE_READ(table, fd) + descriptor);
+	return file;
 }
 
 // For each function that pins by address. Only this tells how much a queue needed. A region's command says it.
 SEC("kprobe")
 int on_pinning(void *context)
 {
-	struct call *call = kept_call();
+	struct call call = this_call();
 
-	if (call && call->number != (OLD_COMMAND | IB_USER_VERBS_CMD_REG_MR))
-		call->pinning = (struct pinning){REGISTER(context, si, 1), REGISTER(context, dx, 2), pinned_pages()};
+	if (call.number != REG_MR) {
+		call.pinning = (struct pinning){REGISTER(context, si, 1), REGISTER(context, dx, 2), pinned_pages()};
+		keep_call(&call);
+	}
 	return 0;
 }
 
@@ -492,11 +524,24 @@ SEC("kretprobe")
 int on_return(void *context)
 {
 	__u32 error = (__u32)-REGISTER(context, ax, 0);
-	struct call *call = kept_call();
+	struct call call = this_call(), *kept = call.number == REG_MR ? NULL : kept_call();
+	int opens = call.number == UVERBS_METHOD_GET_CONTEXT || call.number == GET_CONTEXT;
 
-	if (call && error)
-		return record_call(call, error, NULL);
-	return call && (call->number == MODIFY_QP || call->number == DEVX_MODIFY) ? note_change(call) : 0;
+	if (kept) {
+		call.pinning = kept->pinning;
+		kept->pinning = (struct pinning){0};
+	}
+	if (!call.command || !(error || opens || call.number == MODIFY_QP || call.number == DEVX_MODIFY))
+		return 0;
+	if (SEES_SYSTEM_CALL)
+		call.file = file_of_system_call();
+	if (opens) {
+		watch_process();
+		record_call(&call, 0, NULL);
+	}
+	if (error)
+		return record_call(&call, error, NULL);
+	return opens ? 0 : note_change(&call);
 }
 
 // rdma_cm's commands come by write(2), and most of its failures as events, which do not name the peer.

@@ -10,6 +10,7 @@ from pathlib import Path
 from rdmad.host import linux
 
 LIBRARY = "libbpf.so.1"
+_KPROBE_PROGRAM, _TASK_PT_REGS = 2, 175
 
 # The result's type, and then the arguments'.
 _SIGNATURES = {
@@ -20,6 +21,7 @@ _SIGNATURES = {
     "bpf_object__find_map_fd_by_name": (c_int, c_void_p, c_char_p),
     "bpf_program__attach_kprobe": (c_void_p, c_void_p, c_bool, c_char_p),
     "bpf_program__attach_raw_tracepoint": (c_void_p, c_void_p, c_char_p),
+    "libbpf_probe_bpf_helper": (c_int, c_int, c_int, c_void_p),
     "bpf_link__destroy": (c_int, c_void_p),
     "bpf_map_get_next_key": (c_int, c_int, c_char_p, c_char_p),
     "bpf_map_lookup_elem": (c_int, c_int, c_char_p, c_char_p),
@@ -51,6 +53,9 @@ class BpfObject(contextlib.ExitStack):
         self._object = _checked(self._libbpf.bpf_object__open_file(bytes(path), None))
         self.callback(self._libbpf.bpf_object__close, self._object)
         _checked(self._libbpf.bpf_object__load(self._object))
+
+    def can_see_system_calls(self) -> bool:
+        return bool(self._libbpf.libbpf_probe_bpf_helper(_KPROBE_PROGRAM, _TASK_PT_REGS, None) == 1)
 
     def _program(self, name: str) -> int:
         return _checked(self._libbpf.bpf_object__find_program_by_name(self._object, name.encode()))

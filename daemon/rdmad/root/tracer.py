@@ -17,7 +17,8 @@ OBJECT = Path(__file__).parent.with_name("trace.bpf.o")
 KERNEL_BTF = Path("/sys/kernel/btf/vmlinux")
 MAIN_FUNCTION = "ib_uverbs_ioctl"
 # NVIDIA's drivers pin through the second. From Linux 7.2 on there is only the third, with or without underscores.
-PINNING_FUNCTIONS = r"(?:__)?ib_umem_get(?:_peer|_va)?"
+_PINNING = "ib_umem_get"
+PINNING_FUNCTIONS = rf"(?:__)?{_PINNING}(?:_peer|_va)?"
 CM_FUNCTION = "ucma_write"
 PROBED_MODULES = ("ib_core", "ib_uverbs", "rdma_ucm")
 
@@ -74,7 +75,8 @@ class Probes:
         try:
             self._bpf.load(OBJECT)
             self.descriptor = self._bpf.open_ring("records")
-            self._bpf.attach("on_command", MAIN_FUNCTION)
+            if not self._bpf.can_see_system_calls():
+                self._bpf.attach("on_command", MAIN_FUNCTION)
             self._bpf.attach("on_return", MAIN_FUNCTION, at_return=True)
             self._bpf.attach_to_tracepoint("on_exit", "sched_process_exit")
         except OSError as error:
@@ -91,7 +93,7 @@ class Probes:
         attached = False
         # By lines, since the allocator would keep the room that the whole list takes.
         with contextlib.suppress(OSError), Path("/proc/kallsyms").open() as symbols:
-            lines = "".join(line for line in symbols if "ib_umem_get" in line)
+            lines = "".join(line for line in symbols if _PINNING in line)
             for name in set(re.findall(rf" [tT] ({PINNING_FUNCTIONS})\s", lines)):
                 with contextlib.suppress(OSError):
                     self._bpf.attach("on_pinning", name)
