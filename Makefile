@@ -90,7 +90,7 @@ churn: $(INSTALLED)
 	$(BIN)/python -m tests.simulation.churn $(or $(MINUTES),30)
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks starts grants beside_reads scale scrape idle checks stories tcp ceiling
+	$(BIN)/python -m benchmarks starts grants beside_reads scale scrape idle checks stories tcp ceiling setups
 	tools/bench-guest
 
 flood: $(INSTALLED)
@@ -169,11 +169,11 @@ build/standin/loads: tests/native/loads.c
 	mkdir -p $(@D)
 	$(TEST_CC) -ldl
 
-instant-adapter: $(LIBRARY) build/instant/posts
+instant-adapter: $(LIBRARY) build/instant/posts build/instant/by_hand
 build/instant/libibverbs.so.1: benchmarks/instant/verbs.c benchmarks/instant/exports.map
 	mkdir -p $(@D)
 	$(TEST_CC) -shared -fPIC -Wl,-soname,$(@F),--version-script=benchmarks/instant/exports.map
-build/instant/posts: benchmarks/instant/posts.c build/instant/libibverbs.so.1
+build/instant/%: benchmarks/instant/%.c build/instant/libibverbs.so.1
 	$(TEST_CC) build/instant/libibverbs.so.1 -Wl,-rpath,'$$ORIGIN'
 
 build/fuzz: CC = clang

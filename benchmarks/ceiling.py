@@ -1,37 +1,28 @@
-"""What our own code costs on an adapter that takes no time. The daemon is on the simulator."""
+"""What our own code costs on an adapter that takes no time."""
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import random
-import subprocess
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
-from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 import rdmad
-from benchmarks import flows
+from benchmarks import flows, standin
 from benchmarks.flows import MIB
 from benchmarks.harness import Line
-from rdmad.client.rdma import adapter
-from rdmad.verbs import abi, ibverbs
-from tests.support.daemon import Daemon, device
+from benchmarks.standin import BUILT, HOST, Adapter
+from tests.support.daemon import device
 from tests.support.unmodified import running, under_run
 
-BUILT = Path(__file__).parents[1] / "build/instant"
-HOST = "127.0.0.1"
 PIECES, PIECE_BYTES, CALLS = 10_000, 16 << 10, 10
 DEEP_SEND_WR = 1024
 MESSAGES = 500
 RUN_DEPTH = 128
 ROUNDS = 21
-
-Adapter = ctypes.CDLL
 
 
 def _stopwatch(library: Adapter, count: int) -> Callable[[], float]:
@@ -57,19 +48,13 @@ def _memcpy_us(size_bytes: int, count: int) -> Callable[[], float]:
 
 
 def _between(library: Adapter, serve: Callable, use: Callable, **request: int) -> contextlib.AbstractContextManager:
-    async def server() -> AsyncIterator[int]:
-        library.instant_choose_side(0)
-        async for port in flows.serving(HOST, serve, **request)():
-            yield port
-
     async def client(port: int) -> AsyncIterator[float]:
-        library.instant_choose_side(1)
         connection = await rdmad.connect(HOST, port, **request)
         async for figure in use(connection):
             flows.require(connection, "rdma")
             yield figure
 
-    return flows.between(server, client)
+    return standin.between(library, serve, client, **request)
 
 
 async def _expose(connection: rdmad.Connection) -> None:
@@ -139,14 +124,6 @@ def _run_lines() -> Iterator[Line]:
 
 
 def lines() -> Iterator[Line]:
-    subprocess.run(["make", "--silent", "instant-adapter"], cwd=BUILT.parents[1], check=True)
-    library = ctypes.CDLL(BUILT / "libibverbs.so.1")
-    library.instant_adapter_ns.restype = ctypes.c_uint64
-    with (
-        Daemon('pool.limit = "1GiB"\nsizing.spare_qps = 0\n' + device(windows=False)) as daemon,
-        mock.patch.dict(os.environ, RDMAD_SOCKET=daemon.socket),
-        mock.patch.object(abi, "library_name", str(BUILT / "libibverbs.so.1")),
-        mock.patch.object(adapter, "_open", lambda device, stalls: ibverbs.Context(0)),
-    ):
+    with standin.in_use('pool.limit = "1GiB"\nsizing.spare_qps = 0\n' + device(windows=False)) as (library, _):
         yield from _library_lines(library)
         yield from _run_lines()

@@ -12,6 +12,7 @@ import rdmad
 from tests.support.holders import Forked
 
 MIB = 1 << 20
+GREETING = bytes(64)
 
 Round = Callable[[], float]
 
@@ -49,6 +50,11 @@ def serving(host: str, serve: Callable[[rdmad.Connection], Any], **request: Any)
             yield listener.port
 
     return server
+
+
+async def greet(connection: rdmad.Connection) -> None:
+    await connection.send(GREETING)
+    await connection.recv()
 
 
 def require(connection: rdmad.Connection, transport: str) -> None:

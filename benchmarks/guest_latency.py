@@ -10,8 +10,8 @@ from functools import partial
 
 import rdmad.sync
 from benchmarks import flows, guest_pyverbs
+from benchmarks.flows import GREETING
 from benchmarks.guest_host import ADDRESS, guest_daemon
-from benchmarks.guest_pyverbs import MESSAGE
 from benchmarks.harness import Line
 from tests.support.daemon import Daemon, eventually
 
@@ -21,18 +21,13 @@ ROUND_TRIPS, ROUND_TRIP_ROUNDS = 100, 41
 PAUSE_SECONDS, PAUSED_ROUNDS, WARM_UP_CONNECTS = 0.6, 21, 3
 
 
-async def _greet(connection: rdmad.Connection) -> None:
-    await connection.send(MESSAGE)
-    await connection.recv()
-
-
 async def _time_connects(port: int) -> AsyncIterator[float]:
     # The first opens the device, which the baseline too does before the clock starts.
     connections = [await rdmad.connect(ADDRESS, port)]
     started = time.perf_counter()
     for _ in range(CONNECTS):
         connections.append(connection := await rdmad.connect(ADDRESS, port))
-        assert await connection.recv() == MESSAGE
+        assert await connection.recv() == GREETING
         flows.require(connection, "rdma")
     yield (time.perf_counter() - started) / CONNECTS * 1e3
 
@@ -42,7 +37,7 @@ async def _time_each_connect(waits: bool, port: int) -> AsyncIterator[float]:
     while True:
         started = time.perf_counter()
         connections.append(await rdmad.connect(ADDRESS, port, wait_for_rdma=waits))
-        assert await connections[-1].recv() == MESSAGE
+        assert await connections[-1].recv() == GREETING
         yield (time.perf_counter() - started) * 1e3
         flows.require(connections[-1], "rdma")
 
@@ -67,7 +62,7 @@ async def _time_blocking_round_trips(port: int) -> AsyncIterator[float]:
     while True:
         started = time.perf_counter()
         for _ in range(ROUND_TRIPS):
-            connection.send(MESSAGE)
+            connection.send(GREETING)
             connection.recv()
         flows.require(connection, "rdma")
         yield (time.perf_counter() - started) / ROUND_TRIPS * 1e6
@@ -83,7 +78,7 @@ async def _time_round_trips(port: int) -> AsyncIterator[float]:
     while True:
         started = time.perf_counter()
         for _ in range(ROUND_TRIPS):
-            await connection.send(MESSAGE)
+            await connection.send(GREETING)
             await connection.recv()
         flows.require(connection, "rdma")
         yield (time.perf_counter() - started) / ROUND_TRIPS * 1e6
@@ -116,7 +111,7 @@ def _lines(daemon: Daemon) -> Iterator[Line]:
         yield Line("Guest: round trip at 64 B, with `rdmad.sync`", "µs", ours, theirs, 3, 1, rounds=ROUND_TRIP_ROUNDS)
     for how, waits, reach, aim in (("", True, 1.2, 0.5), (", with `wait_for_rdma=False`", False, 1, 0.3)):
         with (
-            flows.between(flows.serving(ADDRESS, _greet), partial(_time_each_connect, waits)) as ours,
+            flows.between(flows.serving(ADDRESS, flows.greet), partial(_time_each_connect, waits)) as ours,
             _by_hand(guest_pyverbs.greet, guest_pyverbs.time_connects, 1) as theirs,
         ):
             sides = [partial(_after_pause, each) for each in (ours, theirs)]
@@ -124,7 +119,7 @@ def _lines(daemon: Daemon) -> Iterator[Line]:
                 side()
             what = f"Guest: from `connect` to the first message, after a pause{how}"
             yield Line(what, "ms", *sides, reach, aim, rounds=PAUSED_ROUNDS)
-    ours = partial(_once, daemon, partial(flows.between, flows.serving(ADDRESS, _greet), _time_connects))
+    ours = partial(_once, daemon, partial(flows.between, flows.serving(ADDRESS, flows.greet), _time_connects))
     theirs = partial(_once, daemon, partial(_by_hand, guest_pyverbs.greet, guest_pyverbs.time_connects, CONNECTS))
     yield Line(f"Guest: from `connect` to the first message, {CONNECTS} back to back", "ms", ours, theirs, 3, 1)
 

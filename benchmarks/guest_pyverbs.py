@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import AsyncIterator
 
+from benchmarks.flows import GREETING
 from benchmarks.guest_host import ADDRESS, DEVICE, GID_INDEX, PORT
 
 # Debian's build, under our own interpreter, so that both sides of a line run on the same one.
@@ -22,7 +23,6 @@ from pyverbs.wr import SGE, RecvWR, SendWR
 
 # What rdmad grants by default.
 SEND_WR, RECV_WR, BLOCK_BYTES = 64, 192, 4096
-MESSAGE = bytes(64)
 SIGNAL_EVERY = 16
 
 _ENDPOINT = struct.Struct("<I39s")  # QP number, GID as text
@@ -48,11 +48,11 @@ class End:
         self._channel = device.channel
         self._mr = mr = MR(device.pd, (SEND_WR + RECV_WR) * BLOCK_BYTES, enums.IBV_ACCESS_LOCAL_WRITE)
         self._cq = cq = CQ(device.context, SEND_WR + RECV_WR, None, device.channel)
-        caps = QPCap(max_send_wr=SEND_WR, max_recv_wr=RECV_WR, max_inline_data=len(MESSAGE))
+        caps = QPCap(max_send_wr=SEND_WR, max_recv_wr=RECV_WR, max_inline_data=len(GREETING))
         self._qp = QP(device.pd, QPInitAttr(qp_type=enums.IBV_QPT_RC, scq=cq, rcq=cq, cap=caps, sq_sig_all=0))
         self._receive = RecvWR(sg=[SGE(mr.buf + BLOCK_BYTES, BLOCK_BYTES, mr.lkey)], num_sge=1)
         self._quiet, self._signalled = (
-            SendWR(sg=[SGE(mr.buf, len(MESSAGE), mr.lkey)], num_sge=1, send_flags=enums.IBV_SEND_INLINE | flags)
+            SendWR(sg=[SGE(mr.buf, len(GREETING), mr.lkey)], num_sge=1, send_flags=enums.IBV_SEND_INLINE | flags)
             for flags in (0, enums.IBV_SEND_SIGNALED)
         )
         self._sent = 0
@@ -103,7 +103,7 @@ def greet(listener: socket.socket) -> None:
     while True:
         ends.append(end := _accept(device, listener))
         end.socket.recv(1)
-        end.send(MESSAGE)
+        end.send(GREETING)
 
 
 async def time_connects(count: int, port: int) -> AsyncIterator[float]:
@@ -113,7 +113,7 @@ async def time_connects(count: int, port: int) -> AsyncIterator[float]:
         for _ in range(count):
             ends.append(end := _connect(device, port))
             end.socket.sendall(b"!")
-            assert end.recv() == MESSAGE
+            assert end.recv() == GREETING
         yield (time.perf_counter() - started) / count * 1e3
 
 
@@ -130,6 +130,6 @@ async def time_round_trips(count: int, port: int) -> AsyncIterator[float]:
     while True:
         started = time.perf_counter()
         for _ in range(count):
-            end.send(MESSAGE)
+            end.send(GREETING)
             end.recv()
         yield (time.perf_counter() - started) / count * 1e6

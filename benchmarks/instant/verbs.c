@@ -1,7 +1,11 @@
-// A libibverbs for benchmarks, whose adapter takes no time: every request has completed when its post returns.
-// It has one QP in each of two processes, which fork from the one that loads it. Sends are delivered, through shared
-// memory, and the time that this takes is counted so that it can be left out. Writes and reads move nothing.
+// A libibverbs for benchmarks, whose data path takes no time: every request has completed when its post returns.
+// It joins two processes, which fork from the one that loads it. Sends are delivered, through shared memory, and the
+// time that this takes is counted so that it can be left out. Writes and reads move nothing. Each CQ serves one QP.
+//
+// With INSTANT_CONTROL_PATH set, making and changing a QP take an adapter's time, and a registration faults its pages
+// in.
 #include <errno.h>
+#include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -9,50 +13,81 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <time.h>
 #include <unistd.h>
 
 #undef ibv_reg_mr
 #undef ibv_query_port
 
-enum { MAX_DEPTH = 4096, MAX_SEND_BYTES = 65536, WIRE_SLOTS = 256, LARGE = 1 << 20 };
+enum { MAX_QPS = 1100, MAX_DEPTH = 4096, MAX_SEND_BYTES = 65536, WIRE_SLOTS = 256, LARGE = 1 << 20 };
+enum { PAGE_BYTES = 4096 };
+// rdma-core's commit 05fc15b44 measured 333 to 402 µs to make a QP, and 631 to 698 µs to connect it in three steps.
+enum { CREATE_QP_US = 370, MODIFY_QP_US = 220 };
 
-// What one side is sent.
+// What one QP is sent.
 struct inbox {
-	atomic_uint put, taken;
+	_Alignas(PAGE_BYTES) atomic_uint put;
+	atomic_uint taken;
 	atomic_bool armed;
-	int bell;
 	uint32_t lengths[WIRE_SLOTS];
 	char data[WIRE_SLOTS][MAX_SEND_BYTES];
 };
 
-static struct inbox *inboxes;
+// A CQ and its QP. Both have its number.
+struct queues {
+	struct ibv_cq cq;
+	int number, peer;
+	unsigned int done_put, done_taken, receives_put, receives_taken;
+	uint64_t done[MAX_DEPTH], receive_addresses[MAX_DEPTH], receive_ids[MAX_DEPTH];
+};
+
+static struct inbox (*inboxes)[MAX_QPS]; // For each side.
+static int bells[2][2]; // A pipe for each side, with the numbers of the CQs that have fired.
 static int side;
 static uint64_t adapter_ns;
 static struct ibv_device device = {.name = "sim0"};
-static struct ibv_cq *the_cq;
-static struct ibv_qp_init_attr the_qp;
-static uint64_t done[MAX_DEPTH], receive_addresses[MAX_DEPTH], receive_ids[MAX_DEPTH];
-static unsigned int done_put, done_taken, receives_put, receives_taken;
+static struct queues queues[MAX_QPS];
+static atomic_int queues_made;
 
 __attribute__((constructor)) static void lay_cable(void)
 {
-	inboxes = mmap(NULL, 2 * sizeof(*inboxes), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	if (inboxes == MAP_FAILED)
+	int flags = MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE;
+
+	inboxes = mmap(NULL, 2 * sizeof(*inboxes), PROT_READ | PROT_WRITE, flags, -1, 0);
+	if (inboxes == MAP_FAILED || pipe2(bells[0], O_NONBLOCK) || pipe2(bells[1], O_NONBLOCK))
 		abort();
-	for (int each = 0; each < 2; each++)
-		inboxes[each].bell = eventfd(0, EFD_NONBLOCK);
 }
 
+// It forgets what the process before has left on this side.
 void instant_choose_side(int chosen)
 {
+	int number;
+
 	side = chosen;
-	inboxes[side].put = inboxes[side].taken = 0;
+	while (read(bells[side][0], &number, sizeof(number)) > 0)
+		continue;
+	if (madvise(inboxes[side], sizeof(inboxes[side]), MADV_REMOVE))
+		abort();
 }
 
 uint64_t instant_adapter_ns(void)
 {
 	return adapter_ns;
+}
+
+static bool has_control_path(void)
+{
+	return getenv("INSTANT_CONTROL_PATH"); // NOLINT(concurrency-mt-unsafe): nothing sets it meanwhile.
+}
+
+// The caller sleeps, as it does in the kernel, and commands of several threads overlap.
+static void wait_for_firmware(long microseconds)
+{
+	if (has_control_path()) {
+		prctl(PR_SET_TIMERSLACK, 1);
+		nanosleep(&(struct timespec){.tv_nsec = microseconds * 1000}, NULL);
+	}
 }
 
 // Not the thread's CPU time, whose system call would itself be counted as the library's.
@@ -64,10 +99,13 @@ static uint64_t now_ns(void)
 	return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
-static void ring(struct inbox *inbox)
+static void ring(int on_side, int number)
 {
-	if (atomic_load(&inbox->armed) && atomic_exchange(&inbox->armed, false))
-		eventfd_write(inbox->bell, 1);
+	struct inbox *inbox = &inboxes[on_side][number];
+
+	if (atomic_load(&inbox->armed) && atomic_exchange(&inbox->armed, false) &&
+	    write(bells[on_side][1], &number, sizeof(number)) < 0)
+		abort();
 }
 
 static void *at(uint64_t address)
@@ -75,9 +113,8 @@ static void *at(uint64_t address)
 	return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr): verbs give addresses as numbers.
 }
 
-static void deliver(const struct ibv_sge *entry)
+static void deliver(struct inbox *peer, const struct ibv_sge *entry)
 {
-	struct inbox *peer = &inboxes[!side];
 	unsigned int put = atomic_load(&peer->put);
 
 	if (entry->length > MAX_SEND_BYTES || put - atomic_load(&peer->taken) >= WIRE_SLOTS)
@@ -90,55 +127,58 @@ static void deliver(const struct ibv_sge *entry)
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr **refused)
 {
 	uint64_t started = request->opcode == IBV_WR_SEND ? now_ns() : 0;
-	unsigned int done_before = done_put;
+	struct queues *own = (struct queues *)qp->send_cq;
+	unsigned int done_before = own->done_put;
 
-	(void)qp, (void)refused;
+	(void)refused;
 	for (; request; request = request->next) {
 		if (request->opcode == IBV_WR_SEND)
-			deliver(request->sg_list);
+			deliver(&inboxes[!side][own->peer], request->sg_list);
 		if (request->send_flags & IBV_SEND_SIGNALED)
-			done[done_put++ % MAX_DEPTH] = request->wr_id;
+			own->done[own->done_put++ % MAX_DEPTH] = request->wr_id;
 	}
 	if (started)
 		adapter_ns += now_ns() - started;
 	// Not left out: waking the peer may put this process to sleep, and that would be taken off its CPU time.
 	if (started)
-		ring(&inboxes[!side]);
-	if (done_put != done_before)
-		ring(&inboxes[side]);
+		ring(!side, own->peer);
+	if (own->done_put != done_before)
+		ring(side, own->number);
 	return 0;
 }
 
 static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *request, struct ibv_recv_wr **refused)
 {
-	(void)qp, (void)refused;
-	for (; request; request = request->next, receives_put++) {
-		receive_addresses[receives_put % MAX_DEPTH] = request->sg_list->addr;
-		receive_ids[receives_put % MAX_DEPTH] = request->wr_id;
+	struct queues *own = (struct queues *)qp->recv_cq;
+
+	(void)refused;
+	for (; request; request = request->next, own->receives_put++) {
+		own->receive_addresses[own->receives_put % MAX_DEPTH] = request->sg_list->addr;
+		own->receive_ids[own->receives_put % MAX_DEPTH] = request->wr_id;
 	}
 	return 0;
 }
 
 static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *completions)
 {
-	struct inbox *inbox = &inboxes[side];
+	struct queues *own = (struct queues *)cq;
+	struct inbox *inbox = &inboxes[side][own->number];
 	unsigned int taken = atomic_load(&inbox->taken), put = atomic_load(&inbox->put);
 	uint64_t started = taken != put ? now_ns() : 0;
+	uint32_t qp_num = (uint32_t)own->number;
 	int count = 0;
 
-	(void)cq;
-	for (; count < most && done_taken != done_put; count++)
-		completions[count] = (struct ibv_wc){.wr_id = done[done_taken++ % MAX_DEPTH], .qp_num = 1};
-	for (; count < most && taken != put; count++, taken++, receives_taken++) {
-		uint32_t length = inbox->lengths[taken % WIRE_SLOTS];
+	for (; count < most && own->done_taken != own->done_put; count++)
+		completions[count] =
+			(struct ibv_wc){.wr_id = own->done[own->done_taken++ % MAX_DEPTH], .qp_num = qp_num};
+	for (; count < most && taken != put; count++, taken++, own->receives_taken++) {
+		uint32_t length = inbox->lengths[taken % WIRE_SLOTS], slot = own->receives_taken % MAX_DEPTH;
 
-		if (receives_taken == receives_put)
+		if (own->receives_taken == own->receives_put)
 			abort();
-		memcpy(at(receive_addresses[receives_taken % MAX_DEPTH]), inbox->data[taken % WIRE_SLOTS], length);
-		completions[count] = (struct ibv_wc){.wr_id = receive_ids[receives_taken % MAX_DEPTH],
-						     .opcode = IBV_WC_RECV,
-						     .byte_len = length,
-						     .qp_num = 1};
+		memcpy(at(own->receive_addresses[slot]), inbox->data[taken % WIRE_SLOTS], length);
+		completions[count] = (struct ibv_wc){
+			.wr_id = own->receive_ids[slot], .opcode = IBV_WC_RECV, .byte_len = length, .qp_num = qp_num};
 	}
 	if (started) {
 		atomic_store(&inbox->taken, taken);
@@ -149,18 +189,20 @@ static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *completions)
 
 static int arm(struct ibv_cq *cq, int solicited_only)
 {
-	(void)cq, (void)solicited_only;
-	atomic_store(&inboxes[side].armed, true);
+	(void)solicited_only;
+	atomic_store(&inboxes[side][((struct queues *)cq)->number].armed, true);
 	return 0;
 }
 
 int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context)
 {
-	eventfd_t count;
+	int number;
 
-	*cq = the_cq;
+	if (read(channel->fd, &number, sizeof(number)) < 0)
+		return -1;
+	*cq = &queues[number].cq;
 	*cq_context = NULL;
-	return eventfd_read(channel->fd, &count);
+	return 0;
 }
 
 void ibv_ack_cq_events(struct ibv_cq *cq, unsigned int nevents)
@@ -189,8 +231,13 @@ FREES(ibv_close_device, ibv_context, context)
 FREES(ibv_dealloc_pd, ibv_pd, pd)
 FREES(ibv_dereg_mr, ibv_mr, mr)
 FREES(ibv_destroy_comp_channel, ibv_comp_channel, channel)
-FREES(ibv_destroy_cq, ibv_cq, cq)
 FREES(ibv_destroy_qp, ibv_qp, qp)
+
+int ibv_destroy_cq(struct ibv_cq *cq)
+{
+	(void)cq;
+	return 0;
+}
 
 enum ibv_fork_status ibv_is_fork_initialized(void)
 {
@@ -226,7 +273,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device_attr)
 {
 	(void)context;
-	*device_attr = (struct ibv_device_attr){.max_qp = 1,
+	*device_attr = (struct ibv_device_attr){.max_qp = MAX_QPS,
 						.max_qp_wr = MAX_DEPTH,
 						.max_cqe = LARGE,
 						.max_sge = 1,
@@ -250,19 +297,28 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access)
 {
 	(void)access;
+	if (has_control_path() && madvise(addr, length, MADV_POPULATE_WRITE))
+		return NULL;
 	return NEW(ibv_mr, .context = pd->context, .pd = pd, .addr = addr, .length = length);
 }
 
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
-	return NEW(ibv_comp_channel, .context = context, .fd = inboxes[side].bell);
+	return NEW(ibv_comp_channel, .context = context, .fd = bells[side][0]);
 }
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_context, struct ibv_comp_channel *channel,
 			     int comp_vector)
 {
+	int number = atomic_fetch_add(&queues_made, 1) + 1;
+
 	(void)comp_vector;
-	return the_cq = NEW(ibv_cq, .context = context, .channel = channel, .cq_context = cq_context, .cqe = cqe);
+	if (number >= MAX_QPS)
+		abort();
+	queues[number].number = number;
+	queues[number].cq =
+		(struct ibv_cq){.context = context, .channel = channel, .cq_context = cq_context, .cqe = cqe};
+	return &queues[number].cq;
 }
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
@@ -271,13 +327,18 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init
 		errno = EINVAL;
 		return NULL;
 	}
-	the_qp = *qp_init_attr;
-	return NEW(ibv_qp, .context = pd->context, .pd = pd, .send_cq = the_qp.send_cq, .recv_cq = the_qp.recv_cq,
-		   .qp_num = 1, .qp_type = the_qp.qp_type);
+	wait_for_firmware(CREATE_QP_US);
+	return NEW(ibv_qp, .context = pd->context, .pd = pd, .send_cq = qp_init_attr->send_cq,
+		   .recv_cq = qp_init_attr->recv_cq,
+		   .qp_num = (uint32_t)((struct queues *)qp_init_attr->send_cq)->number,
+		   .qp_type = qp_init_attr->qp_type);
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 {
+	wait_for_firmware(MODIFY_QP_US);
+	if (attr_mask & IBV_QP_DEST_QPN)
+		((struct queues *)qp->send_cq)->peer = (int)(attr->dest_qp_num % MAX_QPS);
 	if (attr_mask & IBV_QP_STATE)
 		qp->state = attr->qp_state;
 	return 0;
