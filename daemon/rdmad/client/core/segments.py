@@ -1,5 +1,6 @@
 """The stream in one QP's sends and receives. A send needs a credit: a receive that the peer has reported as posted."""
 
+import io
 import itertools
 from functools import cached_property
 from typing import NamedTuple
@@ -60,9 +61,12 @@ class Segments:
     # These are made for the first large message.
 
     @cached_property
-    def _send_blocks(self) -> list[tuple[memoryview, memoryview]]:
-        ring = self._sends
-        return list(zip(ring.views(0, _HEADER_BYTES), ring.views(_HEADER_BYTES, self._segment_bytes), strict=True))
+    def _send_headers(self) -> list[memoryview]:
+        return self._sends.views(0, _HEADER_BYTES)
+
+    @cached_property
+    def _send_payloads(self) -> list[memoryview]:
+        return self._sends.views(_HEADER_BYTES, self._segment_bytes)
 
     @cached_property
     def _receive_payloads(self) -> list[memoryview]:
@@ -120,19 +124,23 @@ class Segments:
         first = slot = self.sent % self._send_depth
         count = 1
         if len(data) > payload_bytes:
-            data, full = memoryview(data), range(0, len(data) - payload_bytes, payload_bytes)
-            for at, (header, payload) in zip(full, self._send_blocks[first : first + len(full)], strict=True):
-                _pack_header(header, 0, offset + at, received, consumed, receives)
-                payload[:] = data[at : at + payload_bytes]
-            count, slot = len(full) + 1, (first + len(full)) % self._send_depth
-            offset += (count - 1) * payload_bytes
-            data = data[(count - 1) * payload_bytes :]
+            full = (len(data) - 1) // payload_bytes
+            self._pack_full(slice(first, first + full), offset, data, (received, consumed, receives))
+            count, slot = full + 1, (first + full) % self._send_depth
+            offset += full * payload_bytes
+            data = memoryview(data)[full * payload_bytes :]
         memory, start, last_length = memories[slot], starts[slot], _HEADER_BYTES + len(data)
         _pack_header(memory, start, offset, received, consumed, receives)
         memory[start + _HEADER_BYTES : start + last_length] = data
         self.sent += count
         claim = self._send_queue.claim_signalled if signals else self._send_queue.claim
         return first, count, last_length, claim(count)
+
+    def _pack_full(self, slots: slice, offset: int, data: bytes | memoryview, report: tuple[int, int, int]) -> None:
+        """The loops are `map`'s, since a step of Python for each block would cost more than filling it."""
+        offsets = itertools.count(offset, self._payload_bytes)
+        list(map(_pack_header, self._send_headers[slots], itertools.repeat(0), offsets, *map(itertools.repeat, report)))
+        list(map(io.BytesIO(data).readinto, self._send_payloads[slots]))
 
     def take_report(self) -> int:
         """How many receives have been posted in all, which the caller must now tell the peer."""
