@@ -54,7 +54,10 @@ class Socket:
 
     def ask(self, message):
         self.socket.sendall(message)
-        return self.socket.recv(1 << 16)
+        reply = self.socket.recv(1 << 16)
+        while reply[-1]:
+            reply += self.socket.recv(1 << 16)
+        return reply
 
     def ask_all(self, messages):
         """Pipelined, a hundred at a time. Gives the replies."""

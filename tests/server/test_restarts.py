@@ -140,6 +140,8 @@ def test_a_disk_that_takes_no_more_gives_a_clear_error_and_leaks_nothing(start_d
     for _ in range(20):
         response = daemon.request("POST", "/v1/connections")
         assert (response.status, "books cannot be stored" in response.body["detail"]) == (503, True)
+    with contextlib.closing(Varlink(daemon.socket)) as line:
+        assert "books cannot be stored" in line.ask("OpenMany", count=3)["parameters"]["detail"]
     assert (connections(daemon), daemon.metric("rdmad_storage_failing")) == ([kept], 1)
     daemon.close(kept)
     assert daemon.is_empty()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rdmad.host import linux
-from tests.support.daemon import Daemon, eventually, hold
+from tests.support.daemon import Daemon, device, eventually, hold
 
 F_GET_SEALS = 1034
 
@@ -81,3 +81,32 @@ def test_the_interface_describes_itself(daemon):
     text = line.call("org.varlink.service.GetInterfaceDescription", interface="io.rdmad.Broker")["description"]
     assert "method Open(" in text
     assert ") -> (connection: Grant)" in text
+
+
+def test_grants_that_are_asked_together_each_walk_the_ladder_and_outlive_a_kill(start_daemon):
+    daemon = start_daemon(device(max_qp=8))
+    items = daemon.varlink().call("OpenMany", count=12, request={"block_size": 64})["items"]
+    transports = [each["transport"] for each in items]
+    assert transports == sorted(transports)
+    assert 0 < transports.count("rdma") <= 8
+    assert len({(each["slab"], each["offset"]) for item in items for each in item["extents"]}) == transports.count(
+        "rdma"
+    )
+    daemon.kill()
+    daemon.start()
+    assert daemon.get("/v1/connections")["items"] == items
+
+
+@pytest.mark.parametrize(
+    ("wanted", "error"),
+    [
+        ({"count": 12, "request": {"fallback": False}}, "Refused"),
+        ({"count": 65}, "InvalidParameter"),
+        ({"count": 2, "request": {"will_confirm": True}}, "InvalidParameter"),
+    ],
+)
+def test_grants_that_cannot_all_be_given_leave_nothing(start_daemon, wanted, error):
+    daemon = start_daemon(device(max_qp=8))
+    assert (line := daemon.varlink()).ask("OpenMany", **wanted)["error"].endswith(f".{error}")
+    assert line.call("ListConnections")["items"] == []
+    assert daemon.get("/v1/pool")["used_bytes"] == 0

@@ -25,8 +25,8 @@ class CallTurns:
         self._in_a_row = 0
         self._waiting: dict[Lane, deque[tuple[int, asyncio.Future[None]]]] = {}
 
-    async def take(self, lane: Lane, size_bytes: int = 0) -> None:
-        cost = 1 + size_bytes // BYTES_PER_CALL
+    async def take(self, lane: Lane, size_bytes: int = 0, *, calls: int = 1) -> None:
+        cost = calls + size_bytes // BYTES_PER_CALL
         if lane not in self._waiting:
             self._in_a_row += cost
             if self._in_a_row < CALLS_PER_ROUND:

@@ -19,7 +19,7 @@ from rdmad.policy.gids import Route
 from rdmad.policy.ledger import Pinned
 from rdmad.protocol.connections import Confirmation, RefusalReport, Request
 from rdmad.protocol.errors import Conflict, Invalid, NotFound, Refused, Unavailable
-from rdmad.protocol.reach import Reach
+from rdmad.protocol.reach import Openings, Reach
 from rdmad.protocol.reasons import HALVING_REASONS, Reason, Refusal
 from rdmad.protocol.usage import Pin, PinFailure, Reattachment
 from rdmad.verbs.interface import Caps
@@ -66,6 +66,30 @@ class Broker:
         self.walks.start(booking)
         self._finish()
         return booking
+
+    def open_many(
+        self, holder: Holder, wanted: Openings, route: Route | None = None, client: Client | None = None
+    ) -> list[Booking]:
+        """They are stored in one write. None waits for admission."""
+        wants, hints = self.books.wants_of(wanted.request), self._hints(holder, route, wanted.request.reach)
+        bookings: list[Booking] = []
+        try:
+            for _ in range(wanted.count):
+                bookings.append(booking := self.books.add_booking(holder, wants, hints, None))
+                booking.client = client
+                self.walks.start(booking)
+        except Unavailable:
+            self.take_back(bookings)
+            raise
+        self._finish()
+        return bookings
+
+    def take_back(self, bookings: list[Booking]) -> None:
+        """Closes those that were granted, when their holder will not hear of them."""
+        for booking in bookings:
+            if booking.is_grant:
+                self._close(booking)
+        self._finish()
 
     def _hints(self, holder: Holder, route: Route | None, reach: Reach | None) -> Hints:
         return with_reach(Hints(route, holder.facts.numa_node), reach, self.devices)

@@ -2,7 +2,7 @@
 
 from ipaddress import IPv6Address
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from rdmad.protocol.base import ById, Flag, Id, Input, Output
 from rdmad.protocol.connections import Confirmation, Grant, HolderName, LeaseSeconds, PeerAddress, Request
@@ -10,6 +10,7 @@ from rdmad.protocol.devices import MAX_PORT_NUMBER, Gid, GidType
 from rdmad.protocol.fabrics import MAX_FABRICS_AVOIDED, FabricName, Mtu
 
 MAX_HOLDER_GIDS = 256
+MAX_OPENED_TOGETHER = 64  # They take the event loop for one stretch.
 
 
 class HolderGid(Input):
@@ -42,6 +43,20 @@ class Opening(Request):
     reach: Reach | None = None
 
 
+class Openings(Input):
+    """Several connections of one kind, such as all the QPs to one peer."""
+
+    count: int = Field(strict=True, ge=1, le=MAX_OPENED_TOGETHER)
+    request: Opening = Opening()
+
+    @field_validator("request")
+    @classmethod
+    def _needs_no_slot(cls, request: Opening) -> Opening:
+        if request.will_confirm:
+            raise ValueError("will_confirm is for one connection at a time, since each offer holds a setup slot")
+        return request
+
+
 class LeasedRequest(Opening):
     """A request over HTTP, where the holder is a name and the connection lapses unless it is renewed."""
 
@@ -57,7 +72,7 @@ class Retrial(ById):
     reach: Reach | None = None
 
 
-class SpareQps(Output):
+class Grants(Output):
     items: list[Grant]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 from functools import partial
+from typing import Annotated
 
 from rdmad.api import pages, shortfall_views, views
 from rdmad.api.caller import Caller
@@ -27,8 +28,8 @@ from rdmad.protocol.connections import (
     RefusalReport,
     Renewal,
 )
-from rdmad.protocol.errors import NotFound, Refused, Unavailable
-from rdmad.protocol.reach import LeasedRequest, Opening, PathReport, Retrial
+from rdmad.protocol.errors import NotFound, Problem, Refused, Unavailable
+from rdmad.protocol.reach import Grants, LeasedRequest, Opening, Openings, PathReport, Retrial
 from rdmad.protocol.usage import SearchQuery, Shortfall
 
 
@@ -74,12 +75,29 @@ async def open_connection(service: Service, caller: Caller, request: Opening) ->
     if caller.peer:
         holder = await caller.process(service)
         booking = service.broker.open(holder, request, route, None, caller.client(), request.reach)
-        caller.undo = lambda: service.broker.close(booking) if booking.is_grant else None
+        caller.undo = partial(service.broker.take_back, [booking])
     else:
         leased = LeasedRequest.model_validate(request)
         holder = service.http_holder(leased.holder)
         booking = service.broker.open(holder, request, route, leased.ttl_seconds, reach=request.reach)
     return await outcome(service, booking)
+
+
+@operation("OpenMany")
+async def open_many(service: Service, caller: Caller, wanted: Openings) -> Annotated[dict[str, object], Grants]:
+    """Asks for several connections at once. Each walks the ladder by itself. If one is refused, none is given."""
+    request = wanted.request
+    await service.call_turns.take(caller.lane, calls=wanted.count)
+    route = await service.route_to(request.peer, request.reach) if request.peer else None
+    holder = await caller.process(service)
+    bookings = service.broker.open_many(holder, wanted, route, caller.client())
+    try:
+        items = [await outcome(service, booking) for booking in bookings]
+    except Problem:
+        service.broker.take_back(bookings)
+        raise
+    caller.undo = partial(service.broker.take_back, bookings)
+    return {"items": items}
 
 
 @operation("Confirm", Http("POST", "/v1/connections/{id}/confirm"), wrapper="connection")

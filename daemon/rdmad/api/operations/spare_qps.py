@@ -10,7 +10,7 @@ from rdmad.api.service import Service
 from rdmad.api.views import GrantFields
 from rdmad.host import cgroups
 from rdmad.protocol.errors import Conflict, NotFound
-from rdmad.protocol.reach import Opening, SpareQps, SpareQpTaking
+from rdmad.protocol.reach import Grants, Opening, SpareQpTaking
 
 
 def _is_limited(cgroup: str) -> bool:
@@ -18,17 +18,17 @@ def _is_limited(cgroup: str) -> bool:
 
 
 @operation("OpenSpareQps")
-async def open_spare_qps(service: Service, caller: Caller, request: Opening) -> SpareQps:
+async def open_spare_qps(service: Service, caller: Caller, request: Opening) -> Grants:
     """Asks for QPs to make before they are needed. There are none unless the host has plenty."""
     route = await service.route_to(request.peer, request.reach) if request.peer else None
     holder = await caller.process(service)
     # The kernel counts a spare against a cgroup's limit, and only its holder could take it away.
     if await service.processes.in_thread(holder.uid, partial(_is_limited, holder.facts.place.rdma or "/")):
-        return SpareQps(items=[])
+        return Grants(items=[])
     if not (client := caller.client()):
         raise Conflict("spare QPs are only for a client that has attached")
     spares = service.broker.open_spare_qps(client, request, route, request.reach)
-    return SpareQps.model_validate({"items": [views.grant(spare, "offered") for spare in spares]})
+    return Grants.model_validate({"items": [views.grant(spare, "offered") for spare in spares]})
 
 
 @operation("TakeSpareQp", wrapper="connection")
