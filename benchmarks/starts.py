@@ -4,6 +4,7 @@ import os
 import statistics
 import sys
 from functools import partial
+from unittest import mock
 
 from benchmarks.harness import Line
 from tests.support.daemon import BIN, Daemon, eventually
@@ -23,10 +24,8 @@ def cpu_ms(*command):
 
 def lines():
     bare, rdmactl = partial(cpu_ms, sys.executable, "-c", ""), partial(cpu_ms, BIN / "rdmactl")
-    with Daemon() as daemon:
-        os.environ["RDMAD_SOCKET"] = daemon.socket
+    with Daemon() as daemon, mock.patch.dict(os.environ, RDMAD_SOCKET=daemon.socket):
         eventually(lambda: daemon.get("/v1/findings"))
         yield Line("`rdmactl run -- true`", "ms", partial(rdmactl, "run", "--", "true"), bare, 3, 1.5)
         yield Line("The same with an option", "ms", partial(rdmactl, "run", "--quiet", "--", "true"), bare)
         yield Line("`rdmactl health`", "ms", partial(rdmactl, "health"), bare, 8, 4)
-    del os.environ["RDMAD_SOCKET"]

@@ -6,6 +6,7 @@ import os
 import struct
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
+from unittest import mock
 
 from benchmarks import flows
 from benchmarks.flows import MIB
@@ -55,8 +56,10 @@ def lines() -> Iterator[Line]:
     logging.getLogger("rdmad").setLevel(logging.ERROR)  # It would warn of the fallback.
     # Until it has freed a large block, glibc maps and unmaps memory for each read. That would swamp both sides.
     bytearray(16 * MIB)
-    with Daemon('devices.exclude = ["*"]', simulate=False) as daemon:
-        os.environ["RDMAD_SOCKET"] = daemon.socket
+    with (
+        Daemon('devices.exclude = ["*"]', simulate=False) as daemon,
+        mock.patch.dict(os.environ, RDMAD_SOCKET=daemon.socket),
+    ):
         for size_bytes, count in COUNTS.items():
             with (
                 flows.sending(HOST, "tcp", size_bytes, count) as ours,

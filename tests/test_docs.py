@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -27,9 +26,8 @@ from rdmad.server.metrics import Metrics
 from rdmad.verbs.profiles import PROFILES
 from tests.support import forked
 from tests.support.daemon import BIN, PATIENCE_SECONDS, eventually
-from tests.support.manual import blocks, shows
+from tests.support.manual import ROOT, blocks, shows
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE_CONFIG = ROOT / "config/rdmad.toml"
 

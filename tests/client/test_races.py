@@ -17,6 +17,7 @@ import rdmad.sync
 from rdmad.client.core import connector, wire
 from rdmad.client.core.handshake import Handshake
 from rdmad.client.core.stream import CREDIT_BYTES
+from rdmad.client.core.wire import PREFIX, Record
 from rdmad.client.grants.devices import OpenDevices
 from rdmad.client.rdma.path import RdmaPath
 from rdmad.protocol.errors import Unavailable
@@ -260,3 +261,36 @@ def test_a_loop_that_ends_at_any_step_leaves_nothing_behind(start_daemon):
         assert daemon.is_empty(), (steps, daemon.get("/v1/connections"))
         assert not any(holder["registered_bytes"] for holder in daemon.get("/v1/holders")["items"])
         steps += 1
+
+
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("transport", ["rdma", "tcp"])
+def test_a_reader_can_stop_the_loop_and_leaves_the_connection_working(start_daemon, transport, new_loop):
+    if transport == "rdma":
+        start_daemon()
+
+    async def read_and_stop(near, far):
+        sending = asyncio.create_task(near.send(b"stop"))
+        await far.recv()
+        assert sending.done()
+        raise KeyboardInterrupt
+
+    async def open_pair():
+        async with await rdmad.listen("127.0.0.1", 0) as listener:
+            return await rdmad.connect("127.0.0.1", listener.port), await listener.accept()
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        ends = runner.run(open_pair())
+        with pytest.raises(KeyboardInterrupt):
+            runner.run(read_and_stop(*ends))
+        runner.run(asyncio.wait_for(exchange(*ends), 30))
+        assert [end.transport for end in ends] == [transport] * 2
+
+
+async def test_the_tail_of_a_long_message_is_never_taken_for_a_message(start_daemon):
+    start_daemon()
+    # With one receive, each segment arrives alone. The second starts with what looks like a record.
+    async with pair(block_size=64, send_wr=1, recv_wr=1) as (near, far):
+        message = bytes(32 - PREFIX.size) + PREFIX.pack(Record.MESSAGE, 4) + b"tail"
+        await near.send(message)
+        assert await far.recv() == message

@@ -1,6 +1,9 @@
 """The examples in the manual's pages."""
 
 import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
 
 
 def blocks(page, language):

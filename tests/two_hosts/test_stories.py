@@ -14,6 +14,7 @@ import pytest
 from tests.support import forked
 from tests.support.browser import needs_browser, start_browser
 from tests.support.daemon import eventually
+from tests.support.manual import ROOT, blocks, shows
 from tests.support.unmodified import BUILT, preloaded
 from tests.two_hosts.conftest import changed
 
@@ -51,11 +52,21 @@ def across(hosts, tmp_path_factory):
             node, *command = self.rfile.readline().decode().split()
             self.wfile.write(hosts[int(node[-1]) - 1].ask(*command)[1].encode())
 
-    def ask(name):
+    def ask(name, as_text=False):
         via = f'{sys.executable} -c "{RELAY}" {path} {{node}}'
-        done = forked.run("rdmactl", "doctor", "--job", f"{name}.service", "--nodes", "n[1-2]", "--via", via, "--json")
+        done = forked.run(
+            "rdmactl",
+            "doctor",
+            "--job",
+            f"{name}.service",
+            "--nodes",
+            "n[1-2]",
+            "--via",
+            via,
+            *["--json"] * (not as_text),
+        )
         print(done.stdout, done.stderr)
-        return json.loads(done.stdout)
+        return done.stdout if as_text else json.loads(done.stdout)
 
     path = tmp_path_factory.mktemp("via") / "s"
     with socketserver.ThreadingUnixStreamServer(str(path), Relay) as server:
@@ -78,9 +89,9 @@ def alone(host, command):
     return name, *host.ask("finish", name)
 
 
-def begin_pair(hosts, client, server):
+def begin_pair(hosts, client, server, name=None):
     near, far = hosts
-    begin(far, name := next(names), server)
+    begin(far, name := name or next(names), server)
     eventually(lambda: re.search("LISTEN|:18515", far.ask("sh", "rdma resource show cm_id; ss -Hltn src :18515")))
     begin(near, name, f"{client} {FAR if ' -R' in client else far.address}")
     return name
@@ -108,9 +119,9 @@ def sent_packets(host):
     return int(host.ask("sh", "cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts"))
 
 
-def begin_traffic(hosts, flags=""):
-    before, command = sent_packets(hosts[0]), f"ib_write_bw -F -R --retry_count=5 -u 17 -n 100000 {flags}"
-    name = begin_pair(hosts, command, command)
+def begin_traffic(hosts, name=None):
+    before, command = sent_packets(hosts[0]), "ib_write_bw -F -R --retry_count=5 -u 17 -n 100000"
+    name = begin_pair(hosts, command, command, name)
     eventually(lambda: sent_packets(hosts[0]) > before + 500)
     return name
 
@@ -288,17 +299,23 @@ def test_a_process_that_is_killed_at_one_end(hosts, across):
 def test_a_link_that_drops_for_2_s_at_one_end_is_told_after_a_restart(hosts, across):
     """It is the last, since a flap leaves rdma_cm dead until the device is added anew."""
     near, far = hosts
-    name = begin_traffic(hosts)
+    name = begin_traffic(hosts, "train")
     with contextlib.ExitStack() as stack:
         stack.callback(far.wait_for_port)
         stack.callback(far.ask, "sh", "rdma link delete rxe0; rdma link add rxe0 type rxe netdev net0")
         stack.callback(far.ask, "finish", name, True)
         dropped_at = float(far.ask("sh", "date +%s.%N; ip link set net0 down; sleep 2; ip link set net0 up"))
-        assert near.ask("finish", name)[0] == 1
+        status, said = near.ask("finish", name)
+        assert status == 1
+        print(said)
+        across(name, as_text=True)
     far.ask("kill", "rdmad")
     far.start_daemon()
     first = story_of(far, name, "port_down")["first_incident"]
     assert (first["device"], first["port"]) == ("rxe0", 1) and 0 < first["first_time"] - dropped_at < 2
     assert across(name)["culprit"] == "n2"
+    (session,) = blocks(ROOT / "README.md", "text")
+    for step, output in zip(session.split("$ ")[1:], (said, across(name, as_text=True)), strict=True):
+        assert shows(output, step.splitlines()[1:]), output
     assert "port_down: this node\n  rxe0/1 went down." in far.ask("rdmactl", "incidents", "--since", "10m")[1]
     far.ask("rdmactl", "health", "--clear", "all")

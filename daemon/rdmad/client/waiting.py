@@ -9,7 +9,6 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from rdmad.runtime.forks import Inherited, OfOneProcess
-from rdmad.runtime.wakeup import Wakeup, run_then_wake
 
 # How soon a patient wait asks whether to give up. The pause doubles, so that thousands of waits cost little.
 FIRST_LOOK_SECONDS = 0.1
@@ -43,17 +42,22 @@ def is_being_cancelled() -> bool:
     return bool(task and task.cancelling())
 
 
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
 class Signal(OfOneProcess):
     """Wakes, in order, each waiter whose condition now holds."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._waiters: dict[Wakeup, Check] = {}
+        self._waiters: dict[asyncio.Future[None], Check] = {}
 
     def notify(self) -> None:
         for waiter, holds in self._waiters.items():
             if holds():
-                waiter.wake()
+                _wake(waiter)
 
     async def until(self, holds: Check, seconds: float | None = None) -> bool:
         """False if the time ran out first."""
@@ -65,12 +69,12 @@ class Signal(OfOneProcess):
         def give_up() -> None:
             nonlocal is_late
             is_late = True
-            waiter.wake()
+            _wake(waiter)
 
         timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, give_up)
         try:
             while True:
-                self._waiters[waiter := Wakeup()] = holds
+                self._waiters[waiter := asyncio.Future()] = holds
                 try:
                     await waiter
                 finally:
@@ -97,22 +101,22 @@ class Waiters:
     """Tasks that each want one of something, so that no more are woken than can have one."""
 
     def __init__(self) -> None:
-        self.asleep: OrderedDict[Wakeup, None] = OrderedDict()
+        self._asleep: OrderedDict[asyncio.Future[None], None] = OrderedDict()
 
     def wake(self, count: int) -> None:
-        while count and self.asleep:
-            self.asleep.popitem(False)[0].wake()
+        while count and self._asleep:
+            _wake(self._asleep.popitem(False)[0])
             count -= 1
 
     def wake_all(self) -> None:
-        self.wake(len(self.asleep))
+        self.wake(len(self._asleep))
 
     async def wait(self) -> None:
-        self.asleep[waiter := Wakeup()] = None
+        self._asleep[waiter := asyncio.Future()] = None
         try:
             await waiter
         except BaseException:
-            if self.asleep.pop(waiter, True):
+            if self._asleep.pop(waiter, True):
                 self.wake(1)  # It had been woken, and now will not take what it was woken for.
             raise
 
@@ -123,7 +127,7 @@ def when_done(future: concurrent.futures.Future[Any], callback: Callable[[], obj
 
     def from_thread(_: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(run_then_wake, callback)
+            loop.call_soon_threadsafe(callback)
 
     future.add_done_callback(from_thread)
 
@@ -136,7 +140,7 @@ async def finished(
     """Waits patiently. Neither giving up nor being cancelled cancels the future."""
     done = Signal()
     if isinstance(future, asyncio.Future):
-        future.add_done_callback(lambda _: run_then_wake(done.notify))
+        future.add_done_callback(lambda _: done.notify())
     else:
         when_done(future, done.notify)
     return await done.patiently(future.done, gives_up, seconds) if gives_up else await done.until(future.done)

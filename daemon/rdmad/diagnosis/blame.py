@@ -81,10 +81,12 @@ class _Node:
             return False
         if incident.call in MAY_BE_TRIES and self.ended and self.ended.signal in ("SIGTERM", "SIGKILL"):
             return True
-        own = [self.time_of(self.ended)] if self.ended else []
-        is_late = min(own, default=first_hard_at) > first_hard_at + CLOCK_SECONDS
-        transferred = (each.kind == "transfer_failed" and each.first_time > incident.time for each in self.incidents)
-        return is_late or not incident.call or any(map(is_hard, self.incidents)) or any(transferred)
+        outlasted_it = bool(self.ended and self.time_of(self.ended) > first_hard_at + CLOCK_SECONDS)
+        has_graver_trouble = any(map(is_hard, self.incidents))
+        sent_afterwards = any(
+            each.kind == "transfer_failed" and each.first_time > incident.time for each in self.incidents
+        )
+        return not incident.call or outlasted_it or has_graver_trouble or sent_afterwards
 
     def retry_seconds(self, incident: Incident) -> float:
         """How long its peer must have been silent before this."""

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Sequence
 
 from rdmad.runtime import forks
-from rdmad.runtime.wakeup import Wakeup, run_then_wake
 
 INTERFACE = "io.rdmad.Broker"
 READ_BYTES = 64 << 10
@@ -42,14 +41,14 @@ class VarlinkSocket:
         self._unfinished_timer: asyncio.TimerHandle | None = None
         self._messages: deque[bytes] = deque()
         self._descriptors: deque[int] = deque()
-        self._waiter: Wakeup | None = None
+        self._waiter: asyncio.Future[None] | None = None
         self._reading = False
         self.ended: asyncio.Future[ConnectionError] = self._loop.create_future()
         self._set_reading(True)
 
     def _set_reading(self, wanted: bool) -> None:
         if wanted and not self._reading:
-            self._loop.add_reader(self._socket.fileno(), run_then_wake, self._read)
+            self._loop.add_reader(self._socket.fileno(), self._read)
         elif self._reading and not wanted:
             self._loop.remove_reader(self._socket.fileno())
         self._reading = wanted
@@ -80,8 +79,8 @@ class VarlinkSocket:
             self._messages.append(data[:-1])
         else:
             self._split(data)
-        if self._messages and self._waiter:
-            self._waiter.wake()
+        if self._messages:
+            self._wake()
 
     def _split(self, data: bytes) -> None:
         *finished, rest = data.split(b"\0")
@@ -105,8 +104,8 @@ class VarlinkSocket:
             self._unfinished_timer = None
 
     def _wake(self) -> None:
-        if self._waiter:
-            self._waiter.wake()
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def _end(self, error: ConnectionError) -> None:
         self._set_reading(False)
@@ -121,7 +120,7 @@ class VarlinkSocket:
                 if self.ended.done():
                     raise self.ended.result()
                 self._set_reading(True)
-            self._waiter = Wakeup(loop=self._loop)
+            self._waiter = self._loop.create_future()
             await self._waiter
         return self._messages.popleft()
 
@@ -143,7 +142,7 @@ class VarlinkSocket:
                 await self._writable()
 
     async def _writable(self) -> None:
-        self._waiter = Wakeup(loop=self._loop)
+        self._waiter = self._loop.create_future()
         self._loop.add_writer(self._socket.fileno(), self._wake)
         try:
             async with asyncio.timeout(self._unread_seconds):

@@ -9,7 +9,6 @@ from typing import cast
 from rdmad.client.core.outbox import Chunk
 from rdmad.client.core.wire import MAX_FRAME_DATA_BYTES
 from rdmad.client.waiting import Signal
-from rdmad.runtime.wakeup import run_then_wake
 
 # A host that has died is noticed after five minutes. That is long enough to sit out a switch's reboot.
 USUAL_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 18}
@@ -57,7 +56,7 @@ class Tcp(asyncio.Protocol):
         self._on_open()
 
     def data_received(self, data: bytes) -> None:
-        run_then_wake(self._on_bytes, data)
+        self._on_bytes(data)
 
     def pause_writing(self) -> None:
         self.has_room = False

@@ -19,7 +19,6 @@ from rdmad.protocol.connections import Grant
 from rdmad.protocol.fabrics import ETHERNET
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.runtime import forks
-from rdmad.runtime.wakeup import run_then_wake
 from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, PathAttributes, Status
 
 MAX_READS_IN_FLIGHT = 16
@@ -137,13 +136,12 @@ class RdmaPath(forks.OfOneProcess):
         except OSError as error:
             self.fail(Refusal(Reason.PATH_FAILED, f"posting a receive failed: {error.strerror}"))
 
-    def poll(self, arms: bool = True) -> bool:
+    def poll(self) -> bool:
         """Takes one batch of completions. True if there may be more, which the loop's next turn will take."""
         if not (on_completions := self._on_completions) or self.generation != forks.generation:
             return False
         try:
-            if arms:
-                self.queues.cq.arm()  # Before the poll, so that no completion can slip in between the two.
+            self.queues.cq.arm()  # Before the poll, so that no completion can slip in between the two.
             if not (completions := self.queues.cq.poll()):
                 return False
         except OSError as error:
@@ -171,8 +169,7 @@ class RdmaPath(forks.OfOneProcess):
             self.fail(Refusal(Reason.PATH_FAILED, f"a work request failed with {name}"))
         if len(completions) < POLL_BATCH:
             return False
-        if arms:
-            asyncio.get_running_loop().call_soon(run_then_wake, self.poll, True)
+        asyncio.get_running_loop().call_soon(self.poll)
         return True
 
     def drain(self) -> None:

@@ -6,7 +6,6 @@ from typing import Protocol
 from rdmad.client.rdma.adapter import Adapter, close_quietly
 from rdmad.protocol.reasons import Reason, Refusal
 from rdmad.runtime.forks import OfOneProcess
-from rdmad.runtime.wakeup import run_then_wake
 from rdmad.verbs.interface import CompletionChannel, CompletionQueue
 
 MAX_EVENTS_WHEN_DRAINING = 1024
@@ -17,7 +16,7 @@ _REMOVED = Refusal(Reason.NO_DEVICE, "the device was removed")
 class Polled(Protocol):
     port: int
 
-    def poll(self, arms: bool = True) -> bool: ...
+    def poll(self) -> bool: ...
     def fail(self, why: Refusal) -> None: ...
 
 
@@ -42,7 +41,7 @@ class Poller(OfOneProcess):
         self._paths[path], self._by_cq[cq] = cq, path
         if self._channel and not self._watched:
             self._watched = self._channel
-            asyncio.get_running_loop().add_reader(self._channel.fileno(), self._on_readable)
+            asyncio.get_running_loop().add_reader(self._channel.fileno(), self._poll_fired)
 
     def remove(self, path: Polled) -> None:
         if cq := self._paths.pop(path):
@@ -55,20 +54,17 @@ class Poller(OfOneProcess):
             self._stop()
             return []
 
-    def _on_readable(self) -> None:
-        for cq in self._take_events():
+    def _poll_fired(self) -> bool:
+        """False if no CQ had fired."""
+        for cq in (fired := self._take_events()):
             if path := self._by_cq.get(cq):
-                # The program's reader runs in between, so that its answer does not wait for the arming.
-                run_then_wake(path.poll, False)
-                run_then_wake(path.poll)
+                path.poll()
+        return bool(fired)
 
     def drain(self) -> None:
         for _ in range(MAX_EVENTS_WHEN_DRAINING):
-            if not (fired := self._take_events()):
+            if not self._poll_fired():
                 return
-            for cq in fired:
-                if path := self._by_cq.get(cq):
-                    path.poll()
 
     def fail_paths(self, why: Refusal, port: int | None = None) -> None:
         for path in list(self._paths):
