@@ -11,11 +11,10 @@ C_FILES := $(PRELOAD) $(wildcard tests/*/*.[ch] benchmarks/*/*.c examples/*.c de
 
 run: $(PRODUCT)
 	@printf '%s\n' '' 'Starting rdmad with simulated devices. In another terminal, try:' '' \
-	  '  $(BIN)/rdmactl devices' \
-	  '  $(BIN)/rdmactl serve 127.0.0.1:7000 &' \
-	  '  $(BIN)/rdmactl ping 127.0.0.1:7000' \
-	  '  $(BIN)/rdmactl sim fail-create sim0 --count 2 && $(BIN)/rdmactl ping 127.0.0.1:7000 --device sim0' \
-	  '  curl http://127.0.0.1:9474/v1/devices' ''
+	  '  . $(BIN)/activate' \
+	  '  rdmactl sim refuse sim0 --cause peer_unreachable' \
+	  '  rdmactl doctor --job slurm:106' '' \
+	  'The tour goes on in docs/first-steps.md. The status page is at http://127.0.0.1:9474/' ''
 	@$(BIN)/rdmad --simulate
 
 # Not the python3 on PATH, which may lie in a home folder that the service cannot see.

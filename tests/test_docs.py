@@ -158,16 +158,6 @@ def test_toml_blocks_are_valid_configs(tmp_path, page):
         assert load_config(path) != Config()
 
 
-def test_every_config_key_is_documented():
-    keys = [
-        *map(".".join, config_keys()),
-        *Quota.model_fields,
-        *SimulatedDevice.model_fields,
-        *SimulatedGid.model_fields,
-    ]
-    assert not missing_from("configuration.md", keys)
-
-
 async def test_every_route_is_documented():
     service = Service(Config(), simulate=True)
     app = http_front.full_app(service, Metrics(service), Guard(None, on_loopback=True, simulated=True, members=None))
@@ -188,13 +178,15 @@ def test_every_metric_is_documented(start_daemon):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("fallback-reasons.md", list(Reason)),
+        ("configuration.md", [".".join(path) for path in config_keys()]),
+        ("sizing.md", list(Reason)),
         ("api.md", [*LeasedRequest.model_fields, *Grant.model_fields]),
         ("mad-queues.md", list(LeasedMadRequest.model_fields)),
-        ("refusals.md", [name for name, cause in CATALOGUE.items() if cause.rule]),
+        ("jobs.md", [name for name, cause in CATALOGUE.items() if cause.rule]),
         ("health.md", FINDING_IDS),
-        ("operations.md", re.findall(r"- alert: (\w+)", (ROOT / "config/alerts.yml").read_text())),
-        ("simulator.md", [*PROFILES, *get_args(FaultKind)]),
+        ("operations.md", [name for name in Quota.model_fields if name != "each"]),
+        ("metrics.md", re.findall(r"- alert: (\w+)", (ROOT / "config/alerts.yml").read_text())),
+        ("simulator.md", [*PROFILES, *get_args(FaultKind), *SimulatedDevice.model_fields, *SimulatedGid.model_fields]),
         ("wire-protocol.md", [*Frame.__members__, *Record.__members__]),
     ],
 )
@@ -207,7 +199,7 @@ def test_the_readme_lists_every_page():
     assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page

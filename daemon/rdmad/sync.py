@@ -1,4 +1,4 @@
-"""The library for programs with no event loop: the same calls and errors, without `await`. See docs/sync.md.
+"""The library for programs with no event loop: the same calls and errors, without `await`. See docs/library.md.
 
 Any thread may make any call. One background thread does the work, so data leaves and failover happens while the program
 computes. A `timeout` is in seconds. When it runs out, the call is cancelled and raises TimeoutError.

@@ -1,5 +1,5 @@
 // A plugin for Slurm that puts every task under `rdmactl run`, if the task's own root has the library.
-// Slurm loads only a plugin that was compiled for its own release. docs/slurm.md says how to do that.
+// Slurm loads only a plugin that was compiled for its own release. docs/schedulers.md says how to do that.
 #include <slurm/spank.h>
 #include <stdbool.h>
 #include <stdio.h>

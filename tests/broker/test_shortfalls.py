@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from pathlib import Path
 
 from hypothesis import settings
 from hypothesis.stateful import invariant
@@ -10,6 +9,7 @@ from hypothesis.stateful import invariant
 from rdmad.diagnosis.classifier import CATALOGUE
 from rdmad.protocol.reasons import Reason
 from tests.broker import test_books_property
+from tests.support.manual import ROOT
 
 
 class Shortfalls(test_books_property.Books):
@@ -42,7 +42,7 @@ TestShortfalls.settings = settings(test_books_property.TestBooks.settings, max_e
 
 
 def test_the_manual_has_the_same_words_for_each_reason():
-    manual = (Path(__file__).parents[2] / "docs/fallback-reasons.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/sizing.md").read_text(encoding="utf-8").partition("## Reasons for TCP")[2]
     without_links = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", manual)
     rows = re.findall(r"^\| `(\w+)` \| (.*) \| (.*) \|$", without_links, re.MULTILINE)
     assert {reason: (f"{meaning}.", f"{fix}.") for reason, meaning, fix in rows} == {

@@ -300,3 +300,15 @@ async def test_ten_times_the_peers_and_incidents_that_are_kept_stay_within_the_b
         assert [len(monitor.history.loaded(model)) for model in (Peer, Incident)] == [600, 600]
         assert list(monitor.peers.of_job("slurm:5")) == last
         assert next(iter(monitor.incidents.of_job("slurm:5"))).item.peer == "LID 1"
+
+
+@pytest.mark.parametrize(("uid", "refusals", "peak_bytes"), [(1000, 2, 4096), (1001, 1, 0)])
+async def test_an_id_that_comes_back_is_the_same_job_only_for_the_same_user(tmp_path, uid, refusals, peak_bytes):
+    async with monitoring(tmp_path) as monitor:
+        monitor.add(refusal(1, uid=1000, age_seconds=60, pinned_bytes=4096))
+        await monitor.jobs.update([])
+        assert [each.item.id for each in monitor.jobs.in_state("ended")] == ["slurm:1"]
+        monitor.add(refusal(2, uid=uid))
+    async with monitoring(tmp_path) as monitor:
+        (job,) = monitor.jobs.named("slurm:1")
+        assert (job.uid, job.refusals, job.peak.pinned_bytes) == (uid, refusals, peak_bytes)

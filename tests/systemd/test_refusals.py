@@ -113,8 +113,8 @@ def test_perftest_under_8_mib_of_memlock(service):
     assert service.get("/v1/incidents?job=unit:bw.service")["items"] == [refused]
 
 
-def test_the_readme_shows_a_real_run(service):
-    (session,) = blocks(ROOT / "README.md", "text")
+def test_the_tour_shows_a_real_run(service):
+    (session,) = blocks(ROOT / "docs/first-steps.md", "text")
     steps = [step.splitlines() for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]]
     with serving("ibv_rc_pingpong -g 1 -s 1048576 -n 10", lambda: listens(PERFTEST_PORT)):
         for command, *expected in steps:

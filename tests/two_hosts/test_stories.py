@@ -307,8 +307,6 @@ def test_a_link_that_drops_for_2_s_at_one_end_is_told_after_a_restart(hosts, acr
         dropped_at = float(far.ask("sh", "date +%s.%N; ip link set net0 down; sleep 2; ip link set net0 up"))
         status, said = near.ask("finish", name)
         assert status == 1
-        print(said)
-        across(name, as_text=True)
     far.ask("kill", "rdmad")
     far.start_daemon()
     first = story_of(far, name, "port_down")["first_incident"]

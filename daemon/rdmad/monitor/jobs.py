@@ -52,6 +52,28 @@ def _member(entry: Entry) -> Member:
     return Member(entry.facts.uid, entry.facts.user, entry.facts.command)
 
 
+def _new_job(job_id: str, at: float) -> Job:
+    return Job(
+        id=job_id,
+        name="",
+        user=None,
+        uid=None,
+        state="live",
+        cgroup="",
+        first_seen=at,
+        last_seen=at,
+        peak=_NO_PEAKS,
+        refusals=0,
+    )
+
+
+def anonymous(job: Job) -> Job:
+    """Without whose it is, and what it holds."""
+    return job.model_copy(
+        update={"name": "", "user": None, "uid": None, "cgroup": "", "peak": _NO_PEAKS} | dict.fromkeys(_FIGURES, 0)
+    )
+
+
 class Jobs:
     def __init__(self, history: History) -> None:
         self.live: dict[str, Kept[Job]] = {}
@@ -104,18 +126,9 @@ class Jobs:
 
     def note(self, name: JobName, member: Member, at: float, figures: Counter[str], refusals: int = 0) -> Kept[Job]:
         """The job was alive at this time, and held at least this much."""
-        if not (kept := self._table.get(name.id)):
-            fields = {
-                "id": name.id,
-                "name": "",
-                "user": None,
-                "uid": None,
-                "state": "live",
-                "cgroup": "",
-                "refusals": 0,
-            }
-            job = Job.model_validate(fields | {"first_seen": at, "last_seen": at, "peak": _NO_PEAKS})
-            kept = Kept(self._history.next_serial(), job)
+        kept = self._table.get(name.id) or Kept(self._history.next_serial(), _new_job(name.id, at))
+        if kept.item.state == "ended" and at > kept.item.last_seen and member.uid not in (None, kept.item.uid):
+            kept.item = _new_job(name.id, at)  # Another user has got its id, as with a login's number after a boot.
         job = kept.item
         has_pod_name = job.id.startswith("pod:") and "/" in job.name
         self._change(

@@ -10,6 +10,7 @@ from rdmad.api.service import Service
 from rdmad.broker.processes import holder_name
 from rdmad.diagnosis import story
 from rdmad.monitor.history import Kept
+from rdmad.monitor.jobs import anonymous
 from rdmad.policy.rights import Rights, Standing
 from rdmad.protocol.base import Empty, Page
 from rdmad.protocol.errors import Conflict, Forbidden, NotFound
@@ -64,9 +65,9 @@ def _shown(job: Job, rights: Rights) -> Job:
 
 def _matches(service: Service, caller: Caller, text: str) -> list[Job]:
     """Users share a unit such as cron's. Whoever had an incident in it may see the job, but not whose it now is."""
-    rights, hidden = caller.rights, {"name": "", "user": None, "uid": None}
+    rights = caller.rights
     found = [
-        _shown(job, rights) if rights.may_see(job.uid) else _shown(job, rights).model_copy(update=hidden)
+        _shown(job, rights) if rights.may_see(job.uid) else anonymous(_shown(job, rights))
         for job in service.monitor.jobs.named(text)
         if rights.may_see(job.uid) or service.monitor.incidents.has_any(job.id, rights.uid)
     ]
