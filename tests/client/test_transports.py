@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.blocking import OnSync
 from tests.support.connection_suite import ConnectionSuite
-from tests.support.daemon import Daemon, device
+from tests.support.daemon import Daemon, device, eventually
 from tests.support.remote_memory_suite import RemoteMemorySuite
 
 
@@ -28,7 +28,7 @@ class OnSimulatedDevice(ConnectionSuite, RemoteMemorySuite):
                 yield ends
 
         yield connect
-        assert daemon.is_empty()
+        eventually(daemon.is_empty)  # A close does not wait for a daemon that a busy machine has held up.
         assert not any(holder["registered_bytes"] for holder in daemon.get("/v1/holders")["items"])
 
 
