@@ -166,7 +166,7 @@ class TestSlurm:
             plugins.write("optional /opt/rdmad.so\n")
         slurm.run("scontrol", "reconfigure")
         ours = "/usr/lib/rdmad/librdmad-run.so"
-        eventually(lambda: print(said := preloaded(slurm)) or said == (0, ours))
+        eventually(lambda: preloaded(slurm) == (0, ours))
         assert preloaded(slurm, "LD_PRELOAD=libm.so.6") == (0, f"libm.so.6:{ours}")
         assert preloaded(slurm, f"LD_PRELOAD={ours}") == (0, ours)
         assert preloaded(slurm, "RDMAD_RUN_OFF=1") == (0, "")

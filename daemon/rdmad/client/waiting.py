@@ -74,7 +74,8 @@ class Signal(OfOneProcess):
         timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, give_up)
         try:
             while True:
-                self._waiters[waiter := asyncio.Future()] = holds
+                waiter: asyncio.Future[None] = asyncio.Future()
+                self._waiters[waiter] = holds
                 try:
                     await waiter
                 finally:
@@ -112,7 +113,8 @@ class Waiters:
         self.wake(len(self._asleep))
 
     async def wait(self) -> None:
-        self._asleep[waiter := asyncio.Future()] = None
+        waiter: asyncio.Future[None] = asyncio.Future()
+        self._asleep[waiter] = None
         try:
             await waiter
         except BaseException:

@@ -12,6 +12,7 @@ from rdmad.protocol.incidents import Kind
 from rdmad.protocol.reasons import HALVING_REASONS, Reason, Refusal
 from rdmad.protocol.text import size_text
 from rdmad.protocol.traces import Pinning, Trace
+from rdmad.verbs.interface import Status
 
 CATALOGUE = {cause.name: cause for family in (connections, resources, grants) for cause in family.CAUSES}
 
@@ -22,7 +23,17 @@ _ERRNO_WORDS = {
     errno.ETIMEDOUT: " (Connection timed out)",
     errno.EFAULT: " (Bad address)",
 }
-_STATUS_WORDS = {status.value: f" ({status.name.lower().replace('_', ' ')})" for status in connections.Status}
+_STATUS_WORDS: dict[int, str] = {
+    Status.LOC_LEN_ERR: " (local length error)",
+    Status.LOC_PROT_ERR: " (local protection error)",
+    Status.WR_FLUSH_ERR: " (flushed)",
+    Status.REM_INV_REQ_ERR: " (remote invalid request)",
+    Status.REM_ACCESS_ERR: " (remote access error)",
+    Status.REM_OP_ERR: " (remote operation error)",
+    Status.RETRY_EXC_ERR: " (transport retry counter exceeded)",
+    Status.RNR_RETRY_EXC_ERR: " (rnr retry counter exceeded)",
+    Status.GENERAL_ERR: " (general error)",
+}
 _REASONS = {reason.value: reason for reason in Reason} | {UNKNOWN: Reason.NO_MEMORY}
 _CALL_OF_STAGE = {"open": "ibv_open_device", "register": "ibv_reg_mr"}
 # These come before any queue exists, so smaller queues cannot help them.

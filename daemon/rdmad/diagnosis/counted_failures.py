@@ -4,24 +4,24 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rdmad.diagnosis.causes.connections import Status
+from rdmad.verbs.interface import Status
 
 # Each rise of one of these is a QP that has failed.
 FATAL = {
     name: status
     for status, names in (  # mlx5, Soft-RoCE, bnxt_re, mlx4 and mana, as far as each has one
         (
-            Status.TRANSPORT_RETRY_COUNTER_EXCEEDED,
+            Status.RETRY_EXC_ERR,
             "req_transport_retries_exceeded retry_exceeded_err max_retry_exceeded sq_num_tree "
             "requester_retries_exceeded",
         ),
         (
-            Status.RNR_RETRY_COUNTER_EXCEEDED,
+            Status.RNR_RETRY_EXC_ERR,
             "req_rnr_retries_exceeded retry_rnr_exceeded_err sq_num_rree requester_rnr_nak_retries_exceeded",
         ),
-        (Status.REMOTE_ACCESS_ERROR, "req_remote_access_errors remote_access_err sq_num_rae nak_access_error"),
-        (Status.REMOTE_INVALID_REQUEST, "req_remote_invalid_request remote_invalid_req_err sq_num_rire nak_inv_req"),
-        (Status.LOCAL_PROTECTION_ERROR, "local_protection_err sq_num_lpe requestor_local_prot_error"),
+        (Status.REM_ACCESS_ERR, "req_remote_access_errors remote_access_err sq_num_rae nak_access_error"),
+        (Status.REM_INV_REQ_ERR, "req_remote_invalid_request remote_invalid_req_err sq_num_rire nak_inv_req"),
+        (Status.LOC_PROT_ERR, "local_protection_err sq_num_lpe requestor_local_prot_error"),
     )
     for name in names.split()
 }
@@ -49,9 +49,9 @@ def failures_in(rises: Counter[str], seconds: float) -> Iterator[CountedFailure]
     if (failed := rises[_FAILED] - rises[_FLUSHED]) > 0:
         timeouts = rises[_TIMEOUTS]
         words = f"{_FAILED} rose by {rises[_FAILED]}" + f", and {_TIMEOUTS} by {timeouts}" * bool(timeouts)
-        status = Status.TRANSPORT_RETRY_COUNTER_EXCEEDED if timeouts else Status.GENERAL_ERROR
+        status = Status.RETRY_EXC_ERR if timeouts else Status.GENERAL_ERR
         yield CountedFailure(status, failed, words, False)
     # With the usual retry_cnt of 7, Soft-RoCE tries for ever.
     if rises[_RESENT] >= MIN_RESENDS and not rises[_RECEIVED] and seconds >= MIN_SILENCE_SECONDS:
         words = f"{_RESENT} rose by {rises[_RESENT]}, and no packet came for {seconds:.0f} s"
-        yield CountedFailure(Status.TRANSPORT_RETRY_COUNTER_EXCEEDED, 1, words, False)
+        yield CountedFailure(Status.RETRY_EXC_ERR, 1, words, False)

@@ -11,7 +11,7 @@ from rdmad.host import cgroups, pods
 from rdmad.monitor.census import Entry
 from rdmad.monitor.history import MAX_AGE_SECONDS, History, Kept
 from rdmad.protocol.identity import JobName, is_named, job_of
-from rdmad.protocol.jobs import Exit, Job
+from rdmad.protocol.jobs import NO_PEAKS, Exit, Job, new_job
 from rdmad.protocol.traces import Trace
 from rdmad.protocol.usage import Peaks
 from rdmad.runtime.fair_table import FairTable
@@ -22,7 +22,6 @@ MAX_STARTS_KEPT = 8
 STORE_EVERY_SECONDS = 300
 
 _FIGURES = ("holders", "connections", "qps", "cqs", "mrs", "pinned_bytes")
-_NO_PEAKS = Peaks.model_validate(dict.fromkeys(Peaks.model_fields, 0))
 
 
 class Member(NamedTuple):
@@ -52,25 +51,10 @@ def _member(entry: Entry) -> Member:
     return Member(entry.facts.uid, entry.facts.user, entry.facts.command)
 
 
-def _new_job(job_id: str, at: float) -> Job:
-    return Job(
-        id=job_id,
-        name="",
-        user=None,
-        uid=None,
-        state="live",
-        cgroup="",
-        first_seen=at,
-        last_seen=at,
-        peak=_NO_PEAKS,
-        refusals=0,
-    )
-
-
 def anonymous(job: Job) -> Job:
     """Without whose it is, and what it holds."""
     return job.model_copy(
-        update={"name": "", "user": None, "uid": None, "cgroup": "", "peak": _NO_PEAKS} | dict.fromkeys(_FIGURES, 0)
+        update={"name": "", "user": None, "uid": None, "cgroup": "", "peak": NO_PEAKS} | dict.fromkeys(_FIGURES, 0)
     )
 
 
@@ -126,9 +110,9 @@ class Jobs:
 
     def note(self, name: JobName, member: Member, at: float, figures: Counter[str], refusals: int = 0) -> Kept[Job]:
         """The job was alive at this time, and held at least this much."""
-        kept = self._table.get(name.id) or Kept(self._history.next_serial(), _new_job(name.id, at))
+        kept = self._table.get(name.id) or Kept(self._history.next_serial(), new_job(name.id, at))
         if kept.item.state == "ended" and at > kept.item.last_seen and member.uid not in (None, kept.item.uid):
-            kept.item = _new_job(name.id, at)  # Another user has got its id, as with a login's number after a boot.
+            kept.item = new_job(name.id, at)  # Another user has got its id, as with a login's number after a boot.
         job = kept.item
         has_pod_name = job.id.startswith("pod:") and "/" in job.name
         self._change(

@@ -14,7 +14,6 @@ MAX_USERS = 16_384
 KEPT_SECONDS = 15
 
 PortName = tuple[str, int]
-_WHO = ("time", "pid", "uid", "user", "command", "cgroup", "vouched_cgroups", "pod_name", "network_namespace", "call")
 
 
 @dataclass(slots=True)
@@ -65,7 +64,7 @@ class PortUsers:
         if not user or user.wait_status is not None or (user.job, user.caller.uid) != (job_id, trace.uid):
             if user:
                 self._forget(self._by_pid.pop(pid))
-            user = User(Trace(**{key: getattr(trace, key) for key in _WHO}), job_id, trace.time)
+            user = User(trace.caller_only(), job_id, trace.time)
             self._by_job.setdefault(job_id, {})[pid] = user
             if evicted := self._by_pid.put(trace.uid, pid, user):
                 self._forget(evicted)

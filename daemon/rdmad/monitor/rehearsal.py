@@ -9,10 +9,11 @@ from ipaddress import IPv6Address
 
 from rdmad.devices.device import Device
 from rdmad.diagnosis.causes.cause import Way
-from rdmad.diagnosis.causes.connections import COMPLETION, Status
+from rdmad.diagnosis.causes.connections import COMPLETION
 from rdmad.policy.gids import choose_gid
 from rdmad.protocol.devices import Fault
 from rdmad.protocol.traces import EXIT, FullCgroup, Pinning, QpPath, Queues, Retries, Trace
+from rdmad.verbs.interface import Status
 
 # The fault's causes, each as the kernel would show it.
 _EVIDENCE: dict[str, dict[str, object]] = {
@@ -27,11 +28,11 @@ _EVIDENCE: dict[str, dict[str, object]] = {
     "gid_unusable": {"call": "ibv_modify_qp", "errno": errno.ENODATA},
     "no_route": {"call": "ibv_modify_qp", "errno": errno.ETIMEDOUT},
     "not_registrable": {"call": "ibv_reg_mr", "errno": errno.EFAULT},
-    "peer_unreachable": {"call": COMPLETION, "status": Status.TRANSPORT_RETRY_COUNTER_EXCEEDED},
-    "peer_not_ready": {"call": COMPLETION, "status": Status.RNR_RETRY_COUNTER_EXCEEDED},
-    "remote_access": {"call": COMPLETION, "status": Status.REMOTE_ACCESS_ERROR},
-    "mtu_mismatch": {"call": COMPLETION, "status": Status.REMOTE_INVALID_REQUEST},
-    "port_down": {"call": COMPLETION, "status": Status.FLUSHED},
+    "peer_unreachable": {"call": COMPLETION, "status": Status.RETRY_EXC_ERR},
+    "peer_not_ready": {"call": COMPLETION, "status": Status.RNR_RETRY_EXC_ERR},
+    "remote_access": {"call": COMPLETION, "status": Status.REM_ACCESS_ERR},
+    "mtu_mismatch": {"call": COMPLETION, "status": Status.REM_INV_REQ_ERR},
+    "port_down": {"call": COMPLETION, "status": Status.WR_FLUSH_ERR},
 }
 _MADE_UP_PIDS = range(1 << 22, 1 << 23)  # Above any that the kernel gives.
 _PEER, _EMPTY_SLOT = IPv6Address("::ffff:192.0.2.99"), 255

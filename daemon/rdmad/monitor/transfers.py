@@ -12,7 +12,7 @@ from rdmad.devices.real import RealDevice
 from rdmad.devices.sampler import Sampler
 from rdmad.diagnosis import counted_failures
 from rdmad.diagnosis.causes.cause import Failure, Inference, Way
-from rdmad.diagnosis.causes.connections import COMPLETION, Status
+from rdmad.diagnosis.causes.connections import COMPLETION
 from rdmad.diagnosis.classifier import classify
 from rdmad.diagnosis.story import PORT_LAG_SECONDS
 from rdmad.host.counters import read_hw_counters
@@ -24,6 +24,7 @@ from rdmad.protocol.devices import as_gid
 from rdmad.protocol.events import Event
 from rdmad.protocol.traces import QpPath, Trace
 from rdmad.runtime.fair_table import FairTable
+from rdmad.verbs.interface import Status
 
 READ_EVERY_SECONDS = 5
 READ_IDLE_PORTS_EVERY_SECONDS = 30
@@ -103,13 +104,15 @@ class Transfers:
             # The process may have died of it already.
             for user in self._users_of(port, now - PORT_LAG_SECONDS):
                 if user.ports[port] is None or user.wait_status:
-                    trace = self._trace(user, port, Status.FLUSHED, 1).model_copy(update={"path": QpPath(port=port[1])})
+                    trace = self._trace(user, port, Status.WR_FLUSH_ERR, 1).model_copy(
+                        update={"path": QpPath(port=port[1])}
+                    )
                     self._file(user, trace, Way(is_down=True), Inference(words))
 
     def note_failed_qps(self, user: User, port: PortName, count: int) -> None:
         if not self._incidents.confirm_drop(user.job, user.caller.uid, port):
             words = f"{count} of its QPs on {port[0]}/{port[1]} are in the error state."
-            self._file(user, self._trace(user, port, Status.FLUSHED, count), Way(), Inference(words))
+            self._file(user, self._trace(user, port, Status.WR_FLUSH_ERR, count), Way(), Inference(words))
 
     async def read_counters(self) -> None:
         async with self._reading:

@@ -8,6 +8,7 @@ from rdmad.protocol.base import Input, Output, PageQuery
 from rdmad.protocol.usage import Peaks
 
 JobId = Annotated[str, Field(min_length=1, max_length=300)]
+NO_PEAKS = Peaks.model_validate(dict.fromkeys(Peaks.model_fields, 0))
 
 
 class Exit(Output):
@@ -69,6 +70,22 @@ class Job(Output):
     )
     traced: bool = Field(False, description="The tracer has seen it.")
     preloaded: bool = Field(False, description="It has been under `rdmactl run`.")
+
+
+def new_job(job_id: str, at: float) -> Job:
+    """Live, and nobody's yet."""
+    return Job(
+        id=job_id,
+        name="",
+        user=None,
+        uid=None,
+        state="live",
+        cgroup="",
+        first_seen=at,
+        last_seen=at,
+        peak=NO_PEAKS,
+        refusals=0,
+    )
 
 
 class JobQuery(PageQuery):

@@ -92,6 +92,20 @@ class Retries(Input):
     retry_cnt: Annotated[int, Field(strict=True, ge=0, le=7)] | None = None
 
 
+_CALLER_FIELDS = (
+    "time",
+    "pid",
+    "uid",
+    "user",
+    "command",
+    "cgroup",
+    "vouched_cgroups",
+    "pod_name",
+    "network_namespace",
+    "call",
+)
+
+
 class Trace(Input):
     """What a process has done, as the kernel saw it then: opened a device, changed a QP, failed in a call, or ended."""
 
@@ -124,6 +138,10 @@ class Trace(Input):
     @property
     def has_failed(self) -> bool:
         return bool(self.errno or self.status)
+
+    def caller_only(self) -> "Trace":
+        """Who has made the call, and when, with nothing of its arguments or its outcome."""
+        return Trace(**{key: getattr(self, key) for key in _CALLER_FIELDS})
 
 
 class DriverError(Input):

@@ -174,8 +174,7 @@ class Records:
         if not (trace and trace.pid):
             return None
         known = self._processes.get(trace.pid)
-        who = ("time", "pid", "uid", "command", "cgroup", "vouched_cgroups", "network_namespace", "call")
-        process = _Process(Trace(**{key: getattr(trace, key) for key in who}), known.peers if known else set())
+        process = _Process(trace.caller_only(), known.peers if known else set())
         # Its success with this peer must be told, since that undoes the failure.
         if trace.path and len(process.peers) < MAX_RETRIED_PEERS:
             process.peers.add(trace.path.peer)

@@ -128,7 +128,7 @@ stall: How a simulated device holds up its holders' calls
 state: The state that it is in
 status: The HTTP status
 Exit.status: Its exit status. Null if a signal killed it
-Mad.status: 0, or the errno with which a request came back unanswered
+Mad.status: timed_out for a request that came back unanswered
 subject: Whom the quota is for
 summary: The verdict, in a sentence
 tcp_connections: Connections that have fallen back to TCP

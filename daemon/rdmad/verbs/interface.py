@@ -19,7 +19,7 @@ class Access(IntFlag):
 
 
 class Status(IntEnum):
-    """The completion statuses that the simulator gives. An adapter has more."""
+    """Of a completion, from enum ibv_wc_status. An adapter has more."""
 
     SUCCESS = 0
     LOC_LEN_ERR = 1
@@ -31,6 +31,7 @@ class Status(IntEnum):
     REM_OP_ERR = 11
     RETRY_EXC_ERR = 12
     RNR_RETRY_EXC_ERR = 13
+    GENERAL_ERR = 21
 
 
 class Caps(NamedTuple):

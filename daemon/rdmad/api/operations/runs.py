@@ -64,8 +64,8 @@ async def run_report(service: Service, caller: Caller, changes: RunChanges) -> R
         holder = await caller.process(service, fresh=True)  # It may have raised its limit.
     runs.report(run := _live_run(caller), changes)
     if any(made.errno for made in changes.made):
-        for stage, number in (("create_qp", errno.ENOMEM), ("create_qp", errno.EINVAL)):
-            service.monitor.incidents.note_report(holder, stage, number)
+        for number in (errno.ENOMEM, errno.EINVAL):
+            service.monitor.incidents.note_report(holder, "create_qp", number)
     lease, now = runs.lease(run, changes.need, optional=changes.optional), service.books.clock()
     if lease.refused and not changes.optional and leases.is_shared(holder.account) and now >= run.may_wait_at:
         run.may_wait_at = now + WAIT_AT_MOST_EVERY_SECONDS

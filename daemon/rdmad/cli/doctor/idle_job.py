@@ -11,8 +11,7 @@ from rdmad.host import networks, pods, process, sysfs
 from rdmad.protocol.devices import Device
 from rdmad.protocol.identity import Launcher, is_named, job_of
 from rdmad.protocol.incidents import Incident
-from rdmad.protocol.jobs import Job
-from rdmad.protocol.usage import Peaks
+from rdmad.protocol.jobs import Job, new_job
 from rdmad.verbs.profiles import PROVIDER_NAMES
 
 MAX_ENVIRONMENT_BYTES = 1 << 20
@@ -30,10 +29,8 @@ def _youngest_process(text: str) -> tuple[int, process.Facts, Job] | None:
             continue
         pod_name = pod_names.get(name.key, "") if name.launcher is Launcher.POD else ""
         if is_named(text, name.id, pod_name) and os.geteuid() in (0, facts.uid):
-            who = {"id": name.id, "name": pod_name or facts.command or "", "user": facts.user, "uid": facts.uid}
-            now, peak = time.time(), Peaks.model_validate(dict.fromkeys(Peaks.model_fields, 0))
-            state = {"state": "live", "cgroup": name.cgroup, "first_seen": now, "last_seen": now, "refusals": 0}
-            found.append((pid, facts, Job.model_validate(who | state | {"peak": peak})))
+            who = {"name": pod_name or facts.command or "", "user": facts.user, "uid": facts.uid, "cgroup": name.cgroup}
+            found.append((pid, facts, new_job(name.id, time.time()).model_copy(update=who)))
     return max(found, key=lambda each: each[1].started or 0, default=None)
 
 

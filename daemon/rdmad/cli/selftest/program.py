@@ -1,7 +1,6 @@
 """A verbs program that knows nothing of rdmad's grants, for `selftest` to run under the preload library."""
 
 import asyncio
-import contextlib
 import ctypes
 import json
 import os
@@ -35,9 +34,6 @@ def _run(index: int, address: Address) -> None:
     abi.library_name = None
     with Loopback() as pair:
         context, caps = pair.keep(ibverbs.Context(index)), Caps(DEPTH, DEPTH)
-        # Polls are taken over at the first elastic QP. A C program looks the call up each time, but our CQs only once.
-        with contextlib.closing(context.create_cq(2 * DEPTH, None)) as cq:
-            context.create_qp(cq, caps).close()
         sender, receiver = pair.connect(context, address, caps)
         sender.memory[:] = os.urandom(len(sender.memory))
         sender.qp.post_sends(0, DEPTH, BLOCK_BYTES, 1, inline=False)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from rdmad.client.core.pieces import MAX_PIECE_BYTES, Columns, Piece
 from rdmad.client.core.wire import Record, Violation
+from rdmad.protocol.fabrics import SMALLEST_MTU
 
 TOKEN_BYTES = 16
 MAX_WINDOWS = 65_536
@@ -19,7 +20,6 @@ MAX_FURTHER_KEYS = 65_536
 MAX_REQUESTS_IN_FLIGHT = 8
 MAX_REQUEST_PIECES = 4096
 MAX_REQUEST_DATA_BYTES = MAX_PIECE_BYTES
-SMALLEST_MTU = 256
 
 # token, length, writable, epoch of the key (0 if there is none), address, rkey
 WINDOW = struct.Struct(f"<{TOKEN_BYTES}sQ?QQI")

@@ -1,7 +1,6 @@
 """Why a connection cannot be made, or breaks. The first rule that finds its evidence names the cause."""
 
 import errno
-from enum import IntEnum
 
 from rdmad.diagnosis import advice
 from rdmad.diagnosis.causes.cause import Cause, Evidence, Failure, declare
@@ -9,21 +8,7 @@ from rdmad.policy.gids import Route, choose_gid, is_routable
 from rdmad.protocol.devices import Gid, plain
 from rdmad.protocol.reasons import Reason
 from rdmad.protocol.traces import QpPath, Trace
-
-
-class Status(IntEnum):
-    """Of a completion, from enum ibv_wc_status."""
-
-    LOCAL_LENGTH_ERROR = 1
-    LOCAL_PROTECTION_ERROR = 4
-    FLUSHED = 5
-    REMOTE_INVALID_REQUEST = 9
-    REMOTE_ACCESS_ERROR = 10
-    REMOTE_OPERATION_ERROR = 11
-    TRANSPORT_RETRY_COUNTER_EXCEEDED = 12
-    RNR_RETRY_COUNTER_EXCEEDED = 13
-    GENERAL_ERROR = 21
-
+from rdmad.verbs.interface import Status
 
 COMPLETION = "ibv_poll_cq"
 # A GID that is wrong fails the first transfer. NCCL's retries take half a minute.
@@ -65,7 +50,7 @@ def _setup_errno(failure: Failure) -> int | None:
 
 
 def _got_no_answer(failure: Failure) -> bool:
-    is_spent = status_of(failure.trace) == Status.TRANSPORT_RETRY_COUNTER_EXCEEDED
+    is_spent = status_of(failure.trace) == Status.RETRY_EXC_ERR
     return is_spent or _setup_errno(failure) in _ERRNOS_OF_SILENCE
 
 
@@ -82,7 +67,7 @@ def _best_gid(failure: Failure) -> Gid | None:
     "Check the link, and the subnet manager (InfiniBand) or the interface's IP address (RoCE).",
 )
 def _port_down(failure: Failure) -> Evidence | None:
-    is_effect = _got_no_answer(failure) or _setup_errno(failure) or status_of(failure.trace) == Status.FLUSHED
+    is_effect = _got_no_answer(failure) or _setup_errno(failure) or status_of(failure.trace) == Status.WR_FLUSH_ERR
     if not (failure.way.is_down and is_effect):
         return None
     return Evidence("The job had QPs on it." if failure.inference else "The port had gone down.")
@@ -154,9 +139,9 @@ def _mtu_mismatch(failure: Failure) -> Evidence | None:
     trace, port = failure.trace, failure.way.port
     mtu, status = trace.path and trace.path.mtu, status_of(trace)
     is_too_large = bool(mtu and port and port.mtu and mtu > port.mtu)
-    if port and is_too_large and (trace.errno == errno.EINVAL or status not in (None, Status.FLUSHED)):
+    if port and is_too_large and (trace.errno == errno.EINVAL or status not in (None, Status.WR_FLUSH_ERR)):
         return Evidence(f"The QP's MTU is {mtu}, and the port's only {port.mtu}.", advice.mtu_fix(port.mtu))
-    if status != Status.REMOTE_INVALID_REQUEST:
+    if status != Status.REM_INV_REQ_ERR:
         return None
     words = (
         f"The peer gives that if its QP's MTU is not {mtu or 'the same'}, but also if its receive is too small or its "
@@ -194,7 +179,7 @@ def _peer_unreachable(failure: Failure) -> Evidence | None:
     "Have the peer post its receives sooner, or have this end set rnr_retry to 7, which waits for ever.",
 )
 def _peer_not_ready(failure: Failure) -> Evidence | None:
-    is_it = status_of(failure.trace) == Status.RNR_RETRY_COUNTER_EXCEEDED
+    is_it = status_of(failure.trace) == Status.RNR_RETRY_EXC_ERR
     return Evidence("The peer had no receive posted.", side="either") if is_it else None
 
 
@@ -205,7 +190,7 @@ def _peer_not_ready(failure: Failure) -> Evidence | None:
     "Check that the peer's region is still registered, allows that access, and holds the whole range.",
 )
 def _remote_access(failure: Failure) -> Evidence | None:
-    is_it = status_of(failure.trace) == Status.REMOTE_ACCESS_ERROR
+    is_it = status_of(failure.trace) == Status.REM_ACCESS_ERR
     return Evidence("The peer refused the key or the bounds.", side="either") if is_it else None
 
 
@@ -230,9 +215,9 @@ def unexplained(failure: Failure) -> Evidence | None:
         if trace.path == QpPath():
             return Evidence("The device refused its attributes, such as the port or the partition's index.", fix)
         return Evidence(reason or "Its GID, its route and its port show nothing wrong.", fix, side="either")
-    if status is None or (status == Status.FLUSHED and not failure.inference):
+    if status is None or (status == Status.WR_FLUSH_ERR and not failure.inference):
         return None
-    if status == Status.LOCAL_PROTECTION_ERROR:
+    if status == Status.LOC_PROT_ERR:
         fix = "Check that the buffer lies within a region that is still registered."
         return Evidence("The device could not reach the program's own buffer.", fix)
     fix = "Read dmesg. Under `rdmactl run`, failed completions are recorded with their status."

@@ -3,7 +3,7 @@
 import { fill, html } from "./dom.js";
 import { count } from "./text.js";
 
-const MAX_ITEMS = 1000;
+export const MAX_ITEMS = 1000;
 const limits = new Map();
 
 export const limitOf = (list, first) => Math.min(MAX_ITEMS, first * (limits.get(list) ?? 1));

@@ -9,13 +9,12 @@ import { Feed } from "./feed.js";
 import { headline, showFindings } from "./findings.js";
 import { showHolders } from "./holders.js";
 import { showIncidents, showJobs } from "./jobs.js";
-import { limitOf, showMore } from "./lists.js";
+import { limitOf, MAX_ITEMS, showMore } from "./lists.js";
 import { madSamples, showMads } from "./mads.js";
 import { record } from "./plots.js";
 import { showStory } from "./story.js";
 import { dated, duration, plural, printable, sum } from "./text.js";
 
-const MAX_ITEMS = 1000;
 const FIRST_ROWS = 25;
 const FIRST_JOB_ROWS = 10;
 const FIRST_PAST_ROWS = 5;
