@@ -47,6 +47,8 @@ def holders_table(found: list[Row], most: int, *, peaks: bool = False) -> Table:
         ago = [f"{time.time() - holder['exited_at']:.0f} s ago"] if peaks else []
         return (*who, *counts, *sizes, _memlock(holder), *ago)
 
+    # A daemon that an upgrade has not restarted yet may lack this field.
+    found = [{"granted_bytes": each["locked_bytes"]} | each for each in found]
     headings = ("HOLDER", "USER", "COMMAND", "JOB", "CONNS", "QPS", "CQS", "MRS", "GRANTED", "PINNED", "MEMLOCK")
     ordered = found[::-1] if peaks else sorted(found, key=itemgetter(*HOLDER_RANK), reverse=True)
     title = "Exited, with their peaks" if peaks else None
