@@ -146,7 +146,7 @@ async def test_traffic_calls_neither_pool_nor_daemon_and_works_out_no_address(st
             f"core/{name}"
             for name in ("core", "frames", "handshake", "negotiation", "outbox", "segments", "send_queue")
         ),
-        *("core/stream", "core/wire", "rdma/path", "rdma/poller", "runtime/forks", "runtime/wakeup", "waiting"),
+        *("core/stream", "core/wire", "rdma/path", "rdma/poller", "runtime/forks", "waiting"),
         "grants/spare_qps",  # Its timer from the setup may fire meanwhile.
     }
     assert not {name for code in ours for name in code.co_names} & {"address", "lkey", "extents", "spans"}

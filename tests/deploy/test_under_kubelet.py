@@ -173,7 +173,6 @@ def test_the_example_pod_is_saved_and_named(service):
         lambda: [each["state"]["terminated"] for each in containers("train") if "terminated" in each["state"]]
     )
     assert (ended["exitCode"], "is elastic" in logs("default_train*")) == (0, True)
-    print(run("ls", "-ld", "/var/log/pods").stdout, service.get("/v1/jobs"), service.get("/v1/jobs?state=ended"))
     assert eventually(lambda: service.request("GET", "/v1/jobs/default%2Ftrain-n1").body.get("id")).startswith("pod:")
 
 

@@ -88,7 +88,7 @@ def test_a_clock_that_jumps_ahead_is_believed_only_once_it_has_stayed():
 
 
 async def test_a_history_that_cannot_be_opened_at_first_is_tried_again_and_joined(tmp_path, monkeypatch):
-    monkeypatch.setattr("rdmad.monitor.monitor.RETRY_SECONDS", 0.01, raising=False)
+    monkeypatch.setattr("rdmad.monitor.monitor.RETRY_SECONDS", 0.01)
     folder, away = tmp_path / "history", tmp_path / "away"
     async with monitoring(folder) as monitor:
         monitor.add(refusal(1))

@@ -24,7 +24,7 @@ async def key_of(window, caller):
 async def raw_write(connection, address, rkey, data):
     """Posts one RDMA write. Returns why the QP failed, or None."""
     path = path_of(connection)
-    pd = getattr(path.queues, "domain", None)
+    pd = path.queues.domain
     with contextlib.closing(
         path.adapter.context().register(memoryview(data), Access.LOCAL_READ, *[pd.pd] if pd else [])
     ) as source:
