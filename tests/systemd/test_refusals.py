@@ -514,7 +514,7 @@ def tracing_finding(service):
 
 
 def test_with_no_probe_on_an_inner_function_a_regions_memlock_is_still_named(service):
-    with root_with(service, edit=("(?:__)?ib_umem_get", "absent")):
+    with root_with(service, edit=('"ib_umem_get"', '"absent"')):
         eventually(lambda: "Tracing does not see: how much memory a queue needed" in tracing_finding(service))
         assert attempt(as_unit("outer", "/run/verbs_user fills", "LimitMEMLOCK=2560K"))[0] == 0
         (refused,) = eventually(lambda: refusals(service, "unit:outer.service"))
