@@ -2,7 +2,9 @@ import json
 import threading
 
 import pytest
+from click.testing import CliRunner
 
+from rdmad.cli.main import main
 from rdmad.config.settings import Doctor
 from rdmad.diagnosis.checks import cgroups, memlock
 from rdmad.diagnosis.snapshot import Host, Snapshot
@@ -14,6 +16,7 @@ from rdmad.monitor.census import Entry, Sighting
 from rdmad.monitor.host_readers import LIVE, Roots
 from tests.support import forked
 from tests.support.daemon import device
+from tests.support.health import GPU, write_adapter, write_bridge, write_function
 from tests.support.sysfs import write_device, write_tree
 
 POD = "/kubepods/burstable/pod12345678-1234-1234-1234-123456789abc/1"
@@ -132,3 +135,12 @@ def test_a_cgroup_limit_that_was_just_changed_shows_at_once(start_daemon, tmp_pa
         files = {"rdma.max": f"a hca_handle=max hca_object={limit}", "rdma.current": "a hca_handle=1 hca_object=4"}
         write_tree(tree / "fs/cgroup/a.slice", files)
         assert ("cgroup_limit" in [each["id"] for each in daemon.get("/v1/findings")["items"]]) == is_found
+
+
+def test_a_check_that_is_left_out_is_named_and_the_run_of_tests_goes_on(tmp_path):
+    way = ("00:01.0", "01:00.0")
+    write_adapter(tmp_path, "a", *way, "02:00.0", "03:00.0")
+    write_function(tmp_path, *way, "02:01.0", "04:00.0", **GPU)
+    write_bridge(tmp_path, *way, "02:01.0", size_bytes=64)
+    done = CliRunner().invoke(main, ["doctor", "--sysfs", str(tmp_path), "--interval", "0"])
+    assert (done.exit_code, "Left out: the check of ACS" in done.stdout) == (0, True)

@@ -14,10 +14,9 @@ import pytest
 from rdmad.cli.doctor import nodes
 from rdmad.protocol.devices import RefusalCause
 from rdmad.protocol.stories import unquoted
-from tests.diagnosis.test_checks import write_bridge
 from tests.support import forked
 from tests.support.daemon import BIN, device
-from tests.support.health import GPU, write_adapter, write_function
+from tests.support.health import GPU, write_adapter, write_bridge, write_function
 from tests.support.sysfs import write_tree
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root may report what the kernel has seen")

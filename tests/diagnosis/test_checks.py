@@ -1,7 +1,6 @@
 """Each check, on a tree where it must fire and on one where it must not."""
 
 import shutil
-import struct
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,18 @@ from rdmad.monitor import host_readers
 from rdmad.monitor.host_readers import Roots
 from rdmad.monitor.readings import Readings
 from rdmad.protocol.traces import Hardware
-from tests.support.health import DOWN, GPU, INFINIBAND, brief, found_in, judge, node_of, write_adapter, write_function
+from tests.support.health import (
+    DOWN,
+    GPU,
+    INFINIBAND,
+    brief,
+    found_in,
+    judge,
+    node_of,
+    write_adapter,
+    write_bridge,
+    write_function,
+)
 from tests.support.sysfs import write_device, write_tree
 
 CAPTURED = Path(__file__).parents[3] / "shared/sysfs"
@@ -138,14 +148,6 @@ async def test_the_pcie_link(tmp_path, now, slot, words):
 async def test_pcie_errors(tmp_path, file, text, fires):
     write_adapter(tmp_path, "a", "00:01.0", **{f"aer_dev_{file}": text})
     assert await found_in(tmp_path) == ["warning pcie_errors a"] * fires
-
-
-def write_bridge(root, *way, acs_control=0, size_bytes=4096):
-    """It has AER first, and then ACS."""
-    config = bytearray(4096)
-    struct.pack_into("<I", config, 0x100, 0x148 << 20 | 1)
-    struct.pack_into("<IHH", config, 0x148, 0x0D, 0x5F, acs_control)
-    (write_function(root, *way, **{"class": "0x060400"}) / "config").write_bytes(config[:size_bytes])
 
 
 @pytest.fixture

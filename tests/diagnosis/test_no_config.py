@@ -13,11 +13,22 @@ from rdmad.diagnosis import snapshot
 from rdmad.diagnosis.checks import errors
 from rdmad.host import counters
 from rdmad.monitor import port_record
-from tests.diagnosis.test_checks import IB_GID, write_bridge
+from tests.diagnosis.test_checks import IB_GID
 from tests.root.test_hardware import OURS, after
 from tests.support import forked
 from tests.support.daemon import eventually
-from tests.support.health import DOWN, GPU, INFINIBAND, brief, found_in, judge, node_of, write_adapter, write_function
+from tests.support.health import (
+    DOWN,
+    GPU,
+    INFINIBAND,
+    brief,
+    found_in,
+    judge,
+    node_of,
+    write_adapter,
+    write_bridge,
+    write_function,
+)
 from tests.support.sysfs import write_device, write_tree
 
 NDR = INFINIBAND | {"ports/1/rate": "400 Gb/sec (4X NDR)", "board_id": "MT_1"}

@@ -1,5 +1,6 @@
 """Runs the real checks on a made-up tree, through the real readers."""
 
+import struct
 import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -58,3 +59,11 @@ def write_adapter(root, name, *way, **files):
     (function / "driver").symlink_to("../drivers/mlx5_core")
     (write_device(root, name) / "device").symlink_to(function)
     return function
+
+
+def write_bridge(root, *way, acs_control=0, size_bytes=4096):
+    """It has AER first, and then ACS."""
+    config = bytearray(4096)
+    struct.pack_into("<I", config, 0x100, 0x148 << 20 | 1)
+    struct.pack_into("<IHH", config, 0x148, 0x0D, 0x5F, acs_control)
+    (write_function(root, *way, **{"class": "0x060400"}) / "config").write_bytes(config[:size_bytes])
