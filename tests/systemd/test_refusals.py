@@ -176,13 +176,14 @@ def test_a_program_with_threads_is_one_holder_and_is_named_under_its_slices_limi
 
 
 @pytest.mark.parametrize(
-    ("command", "call", "limit", "value", "asked"),
+    ("command", "call", "limit", "asked"),
     [
-        ("ibv_rc_pingpong -g 1 -r 40000", "ibv_create_cq", "max_cqe", 32767, 40_001),
-        ("/run/verbs_user srq", "ibv_create_srq", "max_srq_wr", 1 << 20, 1 << 21),
+        ("ibv_rc_pingpong -g 1 -r 40000", "ibv_create_cq", "max_cqe", 40_001),
+        ("/run/verbs_user srq", "ibv_create_srq", "max_srq_wr", 1 << 21),
     ],
 )
-def test_a_queue_that_is_too_deep(service, command, call, limit, value, asked):
+def test_a_queue_that_is_too_deep(service, command, call, limit, asked):
+    value = int(re.search(rf"\s{limit}:\s+(\d+)", run("ibv_devinfo", "-v").stdout)[1])  # It differs by kernel.
     assert attempt(as_unit(limit, command))[0] != 0
     (refused,) = eventually(lambda: refusals(service, f"unit:{limit}.service"))
     assert (refused["call"], refused["limit"], refused["limit_value"]) == (call, limit, value)
@@ -227,6 +228,7 @@ done
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # Linux 5.10 is slow to start a program from a shared folder.
 def test_a_hundred_short_jobs_are_all_recorded_beside_a_tight_loop(service):
     def failures_in_the_loop():
         return [(each["command"], each["count"]) for each in refusals(service, "unit:loop.service")]
@@ -235,7 +237,8 @@ def test_a_hundred_short_jobs_are_all_recorded_beside_a_tight_loop(service):
         return sorted(each["job"] for each in refusals(service) if each["cgroup"].startswith("/test.slice/"))
 
     with subprocess.Popen(as_unit("loop", "/run/verbs_user loop 20000", "LimitMEMLOCK=64K")):
-        said = run("bash", "-c", _HUNDRED_JOBS, "-", CGROUPS / "test.slice/slurmstepd.scope").stdout
+        command = ["bash", "-c", _HUNDRED_JOBS, "-", CGROUPS / "test.slice/slurmstepd.scope"]
+        said = subprocess.check_output(command, text=True)
     assert said.count("Couldn't register MR") == 100
     eventually(lambda: jobs() == [f"slurm:{number}" for number in range(1001, 1101)])
     eventually(lambda: failures_in_the_loop() == [('a "b"\né\ufffd\x1b[m', 20_000)])
