@@ -14,6 +14,7 @@ from tests.support.unmodified import finish, under_run
 
 SOURCE = Path("/usr/share/doc/rdma-core/tests")
 RACY = "tests.test_cq.CQTest.test_resize_cq"
+EXPECTS_A_REFUSED_CQ = "tests.test_cq.CQAPITest.test_create_cq_bad_flow"
 
 
 def results(folder, env):
@@ -38,4 +39,6 @@ def test_the_results_are_the_same(start_daemon, tmp_path):
     assert [*alone.values()].count("ok") >= 80 and "is elastic" in said
     # It posts UD sends and at once expects their completions in the CQ, which is a race on Soft-RoCE.
     del alone[RACY], under[RACY]
-    assert under == alone
+    # A CQ that is too large is cut to fit, on purpose.
+    assert (alone.pop(EXPECTS_A_REFUSED_CQ), under.pop(EXPECTS_A_REFUSED_CQ)) == ("ok", "FAIL")
+    assert "which is as many as fit" in said and under == alone
