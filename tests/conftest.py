@@ -2,7 +2,6 @@ import contextlib
 import gc
 import os
 import signal
-import sys
 
 import pytest
 
@@ -51,13 +50,6 @@ def pytest_runtest_makereport(item):
 def no_stray_daemon(monkeypatch, tmp_path):
     """No test may reach a daemon that it did not start."""
     monkeypatch.setenv("RDMAD_SOCKET", str(tmp_path / "absent.sock"))
-
-
-@pytest.fixture(autouse=True)
-def no_silent_end(monkeypatch):
-    """`doctor` may leave by os._exit. Run in this process, that would end all tests, and with a status of success."""
-    end_at_once, pid = os._exit, os.getpid()
-    monkeypatch.setattr(os, "_exit", lambda status: (sys.exit if os.getpid() == pid else end_at_once)(int(status)))
 
 
 @pytest.fixture

@@ -1,5 +1,9 @@
 import json
+import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -144,3 +148,12 @@ def test_a_check_that_is_left_out_is_named_and_the_run_of_tests_goes_on(tmp_path
     write_bridge(tmp_path, *way, "02:01.0", size_bytes=64)
     done = CliRunner().invoke(main, ["doctor", "--sysfs", str(tmp_path), "--interval", "0"])
     assert (done.exit_code, "Left out: the check of ACS" in done.stdout) == (0, True)
+
+
+def test_it_ends_though_a_device_never_answers(tmp_path):
+    write_device(tmp_path, "a")
+    counters = write_tree(tmp_path / "class/infiniband/a/ports/1/counters", {"symbol_error": 0})
+    os.mkfifo(counters / "link_downed")
+    command = [Path(sys.executable).with_name("rdmactl"), "doctor", "--json", "--interval", "0", "--sysfs", tmp_path]
+    done = subprocess.run(command, capture_output=True, timeout=100)
+    assert (done.returncode, json.loads(done.stdout)["findings"][0]["id"]) == (1, "device_stuck")

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import os
-import sys
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -12,6 +10,7 @@ from rich.text import Text
 
 from rdmad.cli.common import COULD_NOT_CHECK, ONLY_OWN, cell, show
 from rdmad.cli.json_output import json_option, print_json
+from rdmad.cli.start import ExitAtOnce
 from rdmad.config.file import ConfigError, load_config
 from rdmad.config.settings import Config
 from rdmad.diagnosis.checks.refusals import with_few_refusals
@@ -30,7 +29,6 @@ class _Outcome(NamedTuple):
     source: str
     lines: list[str]  # For people, ahead of the findings.
     more: dict[str, object]  # For scripts.
-    may_have_stuck_thread: bool = False
 
 
 async def _examine_host(config: Config, sysfs: Path | None, interval_seconds: float) -> _Outcome:
@@ -46,9 +44,7 @@ async def _examine_host(config: Config, sysfs: Path | None, interval_seconds: fl
     lines += [ONLY_OWN] * bool(status and status.shown != "all")
     more: dict[str, object] = {"tracing": tracing, "left_out": [each.model_dump() for each in left_out]}
     scope = f"devices {len(node.devices)}"
-    return _Outcome(
-        findings, scope, examination.source, [*lines, ""] if lines else [], more, bool(node.stuck_devices or left_out)
-    )
+    return _Outcome(findings, scope, examination.source, [*lines, ""] if lines else [], more)
 
 
 async def _expectations(config: Config, sysfs: Path | None) -> str:
@@ -64,7 +60,7 @@ def _give_up(why: str, as_json: bool) -> NoReturn:
     if as_json:
         print_json({"result": "unknown", "error": why, "findings": []})
     click.echo(f"Could not check: {printable(why)}", err=True)
-    sys.exit(COULD_NOT_CHECK)
+    raise ExitAtOnce(COULD_NOT_CHECK)
 
 
 @click.command()
@@ -139,8 +135,4 @@ def doctor(
             show(heading, f"  {finding.evidence}", f"  Fix: {finding.fix}", "")
         counts = f"{outcome.scope}, findings {len(findings)}, ignored {passed_over}"
         show(Text.assemble(cell(result), printable(f": {counts}. Checked through {outcome.source}.")))
-    if outcome.may_have_stuck_thread:
-        # It is still inside the kernel, and an ordinary exit would wait for it.
-        sys.stdout.flush()
-        os._exit(result == "failure")
-    sys.exit(int(result == "failure"))
+    raise ExitAtOnce(int(result == "failure"))
