@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import resource
 import selectors
 import socket
 import statistics
@@ -19,7 +18,6 @@ REQUEST = b"GET /v1/holders?search=holder&order=rank HTTP/1.1\r\nHost: localhost
 
 
 def _flood(address, has_begun):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     selector = selectors.DefaultSelector()
     for client in [socket.create_connection(address) for _ in range(SOCKETS)]:
         selector.register(client, selectors.EVENT_READ)

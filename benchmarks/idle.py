@@ -3,7 +3,6 @@
 import asyncio
 import multiprocessing
 import os
-import resource
 from functools import partial
 
 import rdmad
@@ -24,7 +23,6 @@ def hold(socket_path, ready):
         await asyncio.Event().wait()
 
     os.environ["RDMAD_SOCKET"] = socket_path
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.run(main())
 
 

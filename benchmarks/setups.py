@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import subprocess
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -37,7 +36,6 @@ def _by_hand() -> float:
 
 
 def lines() -> Iterator[Line]:
-    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     with mock.patch.dict(os.environ, INSTANT_CONTROL_PATH="1"), standin.in_use(ROOMY) as (library, daemon):
 
         def ours() -> float:
