@@ -22,6 +22,7 @@ from rdmad.runtime import forks
 from rdmad.verbs.interface import POLL_BATCH, RECEIVE_ID, PathAttributes, Status
 
 MAX_READS_IN_FLIGHT = 16
+MAX_UNARMED_POLLS = 4
 # Remote memory cannot go on while a failed QP may still touch it, so after this long its connection is lost.
 DESTROY_SECONDS = 60
 # A cancelled call waits this long for the device to finish what is posted. Then the QP is destroyed instead.
@@ -137,16 +138,29 @@ class RdmaPath(forks.OfOneProcess):
             self.fail(Refusal(Reason.PATH_FAILED, f"posting a receive failed: {error.strerror}"))
 
     def poll(self) -> bool:
-        """Takes one batch of completions. True if there may be more, which the loop's next turn will take."""
-        if not (on_completions := self._on_completions) or self.generation != forks.generation:
+        """True if there may be more completions, which the loop's next turn will take."""
+        if self.one_sided.has_transfers:
+            # A fast adapter has done one batch of pieces by the time that the next is posted, so spare it the event.
+            for _ in range(MAX_UNARMED_POLLS):
+                if not self._take_completions(arms=False):
+                    break
+        if self._take_completions(arms=True) < POLL_BATCH:
             return False
+        asyncio.get_running_loop().call_soon(self.poll)
+        return True
+
+    def _take_completions(self, *, arms: bool) -> int:
+        """One batch. Gives its length."""
+        if not (on_completions := self._on_completions) or self.generation != forks.generation:
+            return 0
         try:
-            self.queues.cq.arm()  # Before the poll, so that no completion can slip in between the two.
+            if arms:
+                self.queues.cq.arm()  # Before the poll, so that no completion can slip in between the two.
             if not (completions := self.queues.cq.poll()):
-                return False
+                return 0
         except OSError as error:
             self.fail(Refusal(Reason.PATH_FAILED, f"the queues failed: {error.strerror}"))
-            return False
+            return 0
         lengths = []
         failed_with = 0
         for wr_id, status, length in completions:
@@ -167,10 +181,7 @@ class RdmaPath(forks.OfOneProcess):
         if failed_with:
             name = _STATUS_NAMES.get(failed_with, failed_with)
             self.fail(Refusal(Reason.PATH_FAILED, f"a work request failed with {name}"))
-        if len(completions) < POLL_BATCH:
-            return False
-        asyncio.get_running_loop().call_soon(self.poll)
-        return True
+        return len(completions)
 
     def drain(self) -> None:
         """Takes all that has arrived now."""
