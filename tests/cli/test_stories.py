@@ -207,3 +207,14 @@ def test_a_nodes_clock_is_read_as_its_answer_comes_and_not_as_its_shell_ends(sta
     monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
     (told,) = nodes.gather(["n1"], """sh -c '"$@" | tr -d " "; sleep 3' {node}""", "106").values()
     assert told.story.time - told.ahead_seconds < time.time() - 2.5
+
+
+@needs_root
+def test_a_job_is_not_blamed_for_what_befell_another_user_under_its_id(host):
+    then = {"time": time.time() - 7200}
+    host.report(1, *(each | then for each in (OPEN, CONNECT, {"call": "ibv_reg_mr", "errno": "ENOMEM"}, FAILED)))
+    assert host.story(1)["verdict"] == "failed"
+    host.report(1, OPEN | {"uid": 8}, {"call": "exit", "wait_status": 0, "uid": 8}, pid=1 << 23)
+    story = host.story(1)
+    assert (story["verdict"], story["incidents"], story["peers"]) == ("nothing_seen", [], [])
+    assert host.daemon.get("/v1/incidents?job=1")["total"] == 1

@@ -16,7 +16,7 @@ from rdmad.protocol.base import Empty, Page
 from rdmad.protocol.errors import Conflict, Forbidden, NotFound
 from rdmad.protocol.identity import is_pattern
 from rdmad.protocol.incidents import Incident, IncidentQuery, Kind, RefusedCall
-from rdmad.protocol.jobs import ByJobId, Job, JobQuery
+from rdmad.protocol.jobs import ByJobId, Job, JobQuery, Peer
 from rdmad.protocol.stories import Story
 from rdmad.protocol.traces import RootReport, address_text
 from rdmad.protocol.usage import SearchQuery
@@ -76,6 +76,12 @@ def _matches(service: Service, caller: Caller, text: str) -> list[Job]:
     return found
 
 
+def _is_told(job: Job, item: Incident | Peer, rights: Rights) -> bool:
+    """What befell an earlier owner of the id is no part of this job's story."""
+    is_earlier = item.time < job.first_seen - story.SAME_START_SECONDS and job.uid not in (None, item.uid)
+    return rights.may_see(item.uid) and not is_earlier
+
+
 def _not_found(caller: Caller, text: str) -> NotFound:
     return NotFound(f"no job {text}{' of yours' * (not caller.rights.sees_all)} has been seen to use RDMA on this host")
 
@@ -117,9 +123,9 @@ async def get_story(service: Service, caller: Caller, which: ByJobId) -> Story:
     if not (jobs := _matches(service, caller, which.id)):
         raise _not_found(caller, which.id)
     incidents = [
-        kept.item for job in jobs for kept in monitor.incidents.of_job(job.id) if rights.may_see(kept.item.uid)
+        kept.item for job in jobs for kept in monitor.incidents.of_job(job.id) if _is_told(job, kept.item, rights)
     ]
-    peers = [each for job in jobs for each in monitor.peers.of_job(job.id) if rights.may_see(each.uid)]
+    peers = [each for job in jobs for each in monitor.peers.of_job(job.id) if _is_told(job, each, rights)]
     ports = [port for device in service.broker.devices.by_id.values() for port in device.ports.values()]
     addresses = [address_text(None, port.lid) for port in ports]
     addresses += [address_text(gid.address, 0) for port in ports for gid in port.gids]
