@@ -85,7 +85,7 @@ def test_the_interface_describes_itself(daemon):
 
 def test_grants_that_are_asked_together_each_walk_the_ladder_and_outlive_a_kill(start_daemon):
     daemon = start_daemon(device(max_qp=8))
-    items = daemon.varlink().call("OpenMany", count=12, request={"block_size": 64})["items"]
+    items = daemon.varlink().call("OpenMany", count=12, request={"block_size": 64, "pooled": None})["items"]
     transports = [each["transport"] for each in items]
     assert transports == sorted(transports)
     assert 0 < transports.count("rdma") <= 8
@@ -102,6 +102,7 @@ def test_grants_that_are_asked_together_each_walk_the_ladder_and_outlive_a_kill(
     [
         ({"count": 12, "request": {"fallback": False}}, "Refused"),
         ({"count": 65}, "InvalidParameter"),
+        ({"count": 64, "request": {"send_wr": 512, "recv_wr": 513}}, "InvalidParameter"),
         ({"count": 2, "request": {"will_confirm": True}}, "InvalidParameter"),
     ],
 )

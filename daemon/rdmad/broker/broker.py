@@ -19,7 +19,7 @@ from rdmad.policy.gids import Route
 from rdmad.policy.ledger import Pinned
 from rdmad.protocol.connections import Confirmation, RefusalReport, Request
 from rdmad.protocol.errors import Conflict, Invalid, NotFound, Refused, Unavailable
-from rdmad.protocol.reach import Openings, Reach
+from rdmad.protocol.reach import MAX_WRS_OPENED_TOGETHER, Openings, Reach
 from rdmad.protocol.reasons import HALVING_REASONS, Reason, Refusal
 from rdmad.protocol.usage import Pin, PinFailure, Reattachment
 from rdmad.verbs.interface import Caps
@@ -70,14 +70,20 @@ class Broker:
     def open_many(
         self, holder: Holder, wanted: Openings, route: Route | None = None, client: Client | None = None
     ) -> list[Booking]:
-        """They are stored in one write. None waits for admission."""
+        """They are stored in one write. None waits for admission. The list ends with the first that is refused."""
         wants, hints = self.books.wants_of(wanted.request), self._hints(holder, route, wanted.request.reach)
+        if (wrs := wanted.count * (wants.send_wr + wants.recv_wr)) > MAX_WRS_OPENED_TOGETHER:
+            raise Invalid(
+                f"count: the queues come to {wrs} work requests, and one call takes {MAX_WRS_OPENED_TOGETHER}"
+            )
         bookings: list[Booking] = []
         try:
             for _ in range(wanted.count):
                 bookings.append(booking := self.books.add_booking(holder, wants, hints, None))
                 booking.client = client
                 self.walks.start(booking)
+                if not booking.is_grant:
+                    break
         except Unavailable:
             self.take_back(bookings)
             raise

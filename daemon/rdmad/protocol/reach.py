@@ -10,7 +10,9 @@ from rdmad.protocol.devices import MAX_PORT_NUMBER, Gid, GidType
 from rdmad.protocol.fabrics import MAX_FABRICS_AVOIDED, FabricName, Mtu
 
 MAX_HOLDER_GIDS = 256
-MAX_OPENED_TOGETHER = 64  # They take the event loop for one stretch.
+# What is opened together takes the event loop for one stretch.
+MAX_OPENED_TOGETHER = 64
+MAX_WRS_OPENED_TOGETHER = 65_536
 
 
 class HolderGid(Input):
@@ -48,6 +50,12 @@ class Openings(Input):
 
     count: int = Field(strict=True, ge=1, le=MAX_OPENED_TOGETHER)
     request: Opening = Opening()
+
+    @field_validator("request", mode="before")
+    @classmethod
+    def _null_is_absent(cls, request: object) -> object:
+        """As it is for the same fields in `Open`."""
+        return {k: v for k, v in request.items() if v is not None} if isinstance(request, dict) else request
 
     @field_validator("request")
     @classmethod
