@@ -1,9 +1,7 @@
 import json
 import os
 import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -19,7 +17,7 @@ from rdmad.monitor import holder_views, host_readers
 from rdmad.monitor.census import Entry, Sighting
 from rdmad.monitor.host_readers import LIVE, Roots
 from tests.support import forked
-from tests.support.daemon import device
+from tests.support.daemon import BIN, device
 from tests.support.health import GPU, write_adapter, write_bridge, write_function
 from tests.support.sysfs import write_device, write_tree
 
@@ -154,6 +152,6 @@ def test_it_ends_though_a_device_never_answers(tmp_path):
     write_device(tmp_path, "a")
     counters = write_tree(tmp_path / "class/infiniband/a/ports/1/counters", {"symbol_error": 0})
     os.mkfifo(counters / "link_downed")
-    command = [Path(sys.executable).with_name("rdmactl"), "doctor", "--json", "--interval", "0", "--sysfs", tmp_path]
+    command = [BIN / "rdmactl", "doctor", "--json", "--interval", "0", "--sysfs", tmp_path]
     done = subprocess.run(command, capture_output=True, timeout=100)
     assert (done.returncode, json.loads(done.stdout)["findings"][0]["id"]) == (1, "device_stuck")
