@@ -156,12 +156,14 @@ def test_a_kill_under_load_loses_no_acknowledged_grant_and_gives_no_block_twice(
     daemon = start_daemon(SMALL + device())
     rng, held, closed = random.Random(7), {}, set()
     for _ in range(KILLS):
-        in_doubt = None
+        in_doubt, closed_before = None, len(closed)
         killer = threading.Timer(rng.uniform(0, 0.15), daemon.process.kill)
         with contextlib.closing(Varlink(daemon.socket)) as line, contextlib.suppress(EOFError, OSError):
-            killer.start()
             while True:
                 in_doubt = None
+                # From this round's first close: on a busy machine, a time from the start may pass with no work done.
+                if len(closed) > closed_before and not killer.ident:
+                    killer.start()
                 if rng.random() < len(held) / 200:
                     in_doubt = rng.choice(list(held))
                     verb = rng.choice(["Close", "Refuse"])
@@ -187,7 +189,6 @@ def test_a_kill_under_load_loses_no_acknowledged_grant_and_gives_no_block_twice(
         ]
         assert len(blocks) == len(set(blocks))
         held = found
-    assert closed
 
 
 async def test_traffic_never_notices_and_the_holder_reattaches_by_itself(start_daemon):
