@@ -15,11 +15,13 @@ from tests.support.daemon import device, eventually
 
 CONNECTIONS = 1000
 ROOMY = 'sizing.queue_memory = "4GiB"\npool.limit = "4GiB"\n' + device()
+# By default a setup starts on TCP after 10 s, which a slow machine needs for so many.
+PATIENT = {"fallback": False, "timeout": 300}
 
 
 async def _connect_all(port: int) -> AsyncIterator[float]:
     async def greeted() -> rdmad.Connection:
-        connection = await rdmad.connect(HOST, port)
+        connection = await rdmad.connect(HOST, port, **PATIENT)
         assert await connection.recv() == flows.GREETING
         flows.require(connection, "rdma")
         return connection
@@ -39,7 +41,7 @@ def lines() -> Iterator[Line]:
     with mock.patch.dict(os.environ, INSTANT_CONTROL_PATH="1"), standin.in_use(ROOMY) as (library, daemon):
 
         def ours() -> float:
-            with standin.between(library, flows.greet, _connect_all) as one_round:
+            with standin.between(library, flows.greet, _connect_all, **PATIENT) as one_round:
                 figure = one_round()
             eventually(daemon.is_empty)
             return figure
