@@ -15,7 +15,7 @@ from tests.support.daemon import device, eventually
 
 CONNECTIONS = 1000
 ROOMY = 'sizing.queue_memory = "4GiB"\npool.limit = "4GiB"\n' + device()
-# By default a setup starts on TCP after 10 s, which a slow machine needs for so many.
+# A slow machine takes over 10 s for so many, and by default a connection would then start on TCP.
 PATIENT = {"fallback": False, "timeout": 300}
 
 

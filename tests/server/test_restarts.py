@@ -156,24 +156,25 @@ def test_a_kill_under_load_loses_no_acknowledged_grant_and_gives_no_block_twice(
     daemon = start_daemon(SMALL + device())
     rng, held, closed = random.Random(7), {}, set()
     for _ in range(KILLS):
-        in_doubt, closed_before = None, len(closed)
+        in_doubt = None
         killer = threading.Timer(rng.uniform(0, 0.15), daemon.process.kill)
         with contextlib.closing(Varlink(daemon.socket)) as line, contextlib.suppress(EOFError, OSError):
             while True:
                 in_doubt = None
-                # From this round's first close: on a busy machine, a time from the start may pass with no work done.
-                if len(closed) > closed_before and not killer.ident:
-                    killer.start()
                 if rng.random() < len(held) / 200:
                     in_doubt = rng.choice(list(held))
                     verb = rng.choice(["Close", "Refuse"])
                     grant = line.call(verb, id=in_doubt, **{"errno": "ENOMEM"} if verb == "Refuse" else {})
                     if verb == "Close":
                         closed.add(held.pop(in_doubt)["id"])
+                        # Not sooner: on a busy machine, its time may pass with no work done.
+                        if not killer.ident:
+                            killer.start()
                         continue
                 else:
                     grant = line.call("Open", send_wr=rng.randint(1, 99), block_size=rng.choice([64, 1024]))
                 held[grant["id"]] = grant
+        assert killer.ident, "the round ended before any close"
         killer.join()
         restart(daemon)
         found = {each["id"]: each for each in connections(daemon)}
